@@ -1,0 +1,61 @@
+// The Python face of a set of kernels, the same for the CPU and CUDA.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <string_view>
+#include <tuple>
+
+#include "arithmetic.h"
+
+namespace gradnorm {
+
+// `context` is the stream for CUDA and the thread count for the CPU. Other integers are addresses.
+template <class Context>
+void bind_kernels(pybind11::module_& module, void (*measure)(Rows, double, Norms, Context),
+                  void (*apply)(Rows, Write, Context),
+                  void (*fingerprint)(Rows, uint64_t*, Context)) {
+  using Bytes = std::string_view;
+  using Number = std::tuple<uintptr_t, bool, double>;
+  using Unlocked = pybind11::call_guard<pybind11::gil_scoped_release>;
+  static constexpr auto rows_of = [](Bytes bytes) {
+    return Rows{reinterpret_cast<const Row*>(bytes.data()), int(bytes.size() / sizeof(Row))};
+  };
+  static constexpr auto scalar_of = [](const Number& number) {
+    const auto [address, wide, value] = number;
+    return Scalar{reinterpret_cast<const void*>(address), wide, value};
+  };
+
+  module.def(
+      "measure",
+      [=](Bytes bytes, double p, uintptr_t total, uintptr_t scratch, uintptr_t per_tensor,
+          uintptr_t rounded, uintptr_t context) {
+        const Rows rows = rows_of(bytes);
+        Norms out{};
+        out.total = reinterpret_cast<double*>(total);
+        out.counted = reinterpret_cast<double*>(scratch);
+        out.rounded = reinterpret_cast<float*>(rounded);
+        if (per_tensor) {
+          out.per_tensor = reinterpret_cast<double*>(per_tensor);
+          out.own = out.counted + rows.chunks();
+          out.rows = reinterpret_cast<Row*>(out.own + rows.chunks());
+        }
+        measure(rows, p, out, Context(context));
+      },
+      Unlocked());
+  module.def(
+      "apply",
+      [=](Bytes bytes, int action, Number value, Number limit, uintptr_t context) {
+        apply(rows_of(bytes), {Action(action), scalar_of(value), scalar_of(limit)},
+              Context(context));
+      },
+      Unlocked());
+  module.def(
+      "fingerprint",
+      [=](Bytes bytes, uintptr_t out, uintptr_t context) {
+        fingerprint(rows_of(bytes), reinterpret_cast<uint64_t*>(out), Context(context));
+      },
+      Unlocked());
+}
+
+}  // namespace gradnorm

@@ -1,0 +1,16 @@
+// gradnorm._C: gather and the CPU kernels.
+#include "bind_kernels.h"
+#include "cpu/kernels.h"
+#include "gather.h"
+
+PYBIND11_MODULE(_C, module) {
+  using namespace gradnorm;
+  bind_gather(module);
+  bind_kernels(module, cpu::measure, cpu::apply, cpu::fingerprint);
+  module.def("instruction_sets", [] {
+    pybind11::list names;
+    for (const auto* kernels : cpu::supported()) names.append(kernels->name);
+    return names;
+  });
+  module.def("use_instruction_set", cpu::use_instruction_set);
+}

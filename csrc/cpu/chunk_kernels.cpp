@@ -1,0 +1,15 @@
+#include "chunk_kernels.h"
+
+#include "apply.h"
+#include "fingerprint.h"
+#include "measure.h"
+
+#define GRADNORM_QUOTE(name) #name
+#define GRADNORM_NAME(name) GRADNORM_QUOTE(name)
+
+namespace gradnorm::cpu {
+
+const ChunkKernels GRADNORM_ISA = {GRADNORM_NAME(GRADNORM_ISA), chunk_norm, chunk_apply,
+                                   chunk_fingerprint};
+
+}  // namespace gradnorm::cpu

@@ -1,0 +1,17 @@
+// What one thread does to one chunk. chunk_kernels.cpp is built once for each instruction set.
+#pragma once
+
+#include "../arithmetic.h"
+
+namespace gradnorm::cpu {
+
+struct ChunkKernels {
+  const char* name;
+  double (*norm)(const char* data, int64_t bytes, DType dtype, double p);
+  void (*apply)(const Chunk& chunk, DType dtype, Action action, double operand);
+  uint64_t (*fingerprint)(const Chunk& chunk);
+};
+
+extern const ChunkKernels portable, avx2, avx512;
+
+}  // namespace gradnorm::cpu

@@ -1,0 +1,99 @@
+#include "kernels.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace gradnorm::cpu {
+
+std::vector<const ChunkKernels*> supported() {
+  std::vector<const ChunkKernels*> sets;
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    sets.push_back(&avx512);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+      __builtin_cpu_supports("f16c")) {
+    sets.push_back(&avx2);
+  }
+#endif
+  sets.push_back(&portable);
+  return sets;
+}
+
+namespace {
+
+const ChunkKernels* kernels = supported().front();
+
+// Below this, waking a second thread costs more than it saves.
+constexpr int64_t kParallelBytes = 256 << 10;
+
+// Calls visit(row, chunk) for every chunk. Threads take runs of chunks as they come free, since
+// chunks differ in size and cores in speed.
+template <class Visit>
+void for_each_chunk(Rows table, int threads, bool backwards, Visit visit) {
+  const auto run = [&](uint32_t chunk, uint32_t end) {
+    for (const Row* row = table.rows + find_row(table.rows, table.count, chunk); chunk < end;) {
+      visit(*row, chunk);
+      if (++chunk == row->end_chunk()) ++row;
+    }
+  };
+  const int64_t chunks = table.chunks();
+  int64_t bytes = 0;
+  for (int i = 0; i < table.count && bytes < kParallelBytes; ++i) bytes += table.rows[i].bytes;
+  if (threads == 1 || bytes < kParallelBytes) return run(0, chunks);
+  const int64_t runs = std::min<int64_t>(chunks, 32 * threads);
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+  for (int64_t i = 0; i < runs; ++i) {
+    const int64_t at = backwards ? runs - 1 - i : i;
+    run(at * chunks / runs, (at + 1) * chunks / runs);
+  }
+}
+
+double finish(const double* norms, int64_t count, double p) {
+  if (count == 1) return *norms;
+  return kernels->norm(reinterpret_cast<const char*>(norms), count * sizeof(double), DType::f64, p);
+}
+
+}  // namespace
+
+void use_instruction_set(const std::string& name) {
+  for (const ChunkKernels* set : supported()) {
+    if (set->name == name) return void(kernels = set);
+  }
+  throw std::invalid_argument("this processor does not run " + name);
+}
+
+void measure(Rows table, double p, Norms out, int threads) {
+  for_each_chunk(table, threads, false, [&](const Row& row, uint32_t index) {
+    const Chunk chunk = chunk_of(row, index);
+    record_chunk(out, row, index, kernels->norm(chunk.data, chunk.bytes, row.dtype(), p));
+  });
+  record_total(out, finish(out.counted, table.chunks(), p));
+  if (!out.per_tensor) return;
+  for (const Row* row = table.rows; row < table.rows + table.count; ++row) {
+    out.per_tensor[row->slot()] = finish(out.own + row->first_chunk, row->chunks(), p);
+  }
+}
+
+void apply(Rows table, Write write, int threads) {
+  const bool each = write.action == Action::scale_each;
+  const double shared = each ? 0 : write.operand(0);
+  if (!each && write.changes_nothing(shared)) return;
+  // Backwards, because what measure read last is still in the cache.
+  for_each_chunk(table, threads, true, [&](const Row& row, uint32_t index) {
+    const double operand = each ? write.operand(row.slot()) : shared;
+    if (write.changes_nothing(operand)) return;
+    kernels->apply(chunk_of(row, index), row.dtype(), write.action, operand);
+  });
+}
+
+void fingerprint(Rows table, uint64_t* out, int threads) {
+  for_each_chunk(table, threads, false, [&](const Row& row, uint32_t index) {
+    const uint64_t share = kernels->fingerprint(chunk_of(row, index));
+    __atomic_fetch_add(out + row.slot(), share, __ATOMIC_RELAXED);
+  });
+}
+
+}  // namespace gradnorm::cpu

@@ -1,0 +1,19 @@
+// The CPU kernels. Results do not depend on the number of threads.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "chunk_kernels.h"
+
+namespace gradnorm::cpu {
+
+void measure(Rows table, double p, Norms out, int threads);
+void apply(Rows table, Write write, int threads);
+void fingerprint(Rows table, uint64_t* out, int threads);
+
+// The instruction sets that this processor runs, best first. The first is in use at the start.
+std::vector<const ChunkKernels*> supported();
+void use_instruction_set(const std::string& name);
+
+}  // namespace gradnorm::cpu

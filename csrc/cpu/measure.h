@@ -1,0 +1,121 @@
+// The norm of one chunk.
+#pragma once
+
+#include "pack.h"
+
+namespace gradnorm::cpu {
+namespace {
+
+template <class Format>
+GRADNORM_INLINE Vector<typename Format::Bits> magnitudes(Pack pack) {
+  using Bits = typename Format::Bits;
+  return Vector<Bits>(pack) & Bits(~uint64_t{0} >> (65 - 8 * sizeof(Bits)));
+}
+
+GRADNORM_INLINE Vector<double> widen(Vector<double> x) { return x; }
+
+GRADNORM_INLINE Vector<double> widen(Floats x) {
+  const auto wide = __builtin_convertvector(x, Vector<double, 2 * kPackBytes>);
+  Vector<double> halves[2];
+  memcpy(halves, &wide, sizeof wide);
+  return halves[0] + halves[1];
+}
+
+template <class T>
+GRADNORM_INLINE T sum_lanes(Vector<T> x) {
+  T sum = 0;
+  for (unsigned lane = 0; lane < kPackBytes / sizeof(T); ++lane) sum += x[lane];
+  return sum;
+}
+
+// The plain sum of |x|^P. Each fp32 accumulator takes 16 terms before it moves to float64, which
+// bounds the error at any length. `seen` collects every bit that was set.
+template <class Format, int P>
+double power_sum(const char* data, int64_t bytes, Pack& seen) {
+  using Reals = Vector<typename Format::Real>;
+  constexpr int kSums = 4, kPacks = kSums / Format::kParts, kTerms = 16;
+  constexpr int64_t kStride = kPacks * kPackBytes;
+  Vector<double> total{};
+  Pack bits{};
+  for (int64_t at = 0; at < bytes;) {
+    Reals sums[kSums] = {};
+    const auto add = [&](Pack pack, int u) {
+      bits |= pack;
+      if (P == 1) pack = Pack(magnitudes<Format>(pack));
+      for (int part = 0; part < Format::kParts; ++part) {
+        const Reals x = Format::decode(pack, part);
+        sums[u * Format::kParts + part] += P == 1 ? x : x * x;
+      }
+    };
+    const int64_t end = bytes - at < kTerms * kStride ? bytes : at + kTerms * kStride;
+    for (; at + kStride <= end; at += kStride) {
+#pragma GCC unroll 4
+      for (int u = 0; u < kPacks; ++u) {
+        if (u * kPackBytes % 64 == 0) prefetch(data + at + u * kPackBytes);
+        add(load(data + at + u * kPackBytes), u);
+      }
+    }
+#pragma GCC unroll 4
+    for (int u = 0; u < kPacks; ++u) {
+      if (at >= end) break;
+      add(end - at < kPackBytes ? load_tail(data + at, end - at) : load(data + at), u);
+      at += kPackBytes;
+    }
+    total += widen((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+  seen = bits;
+  return sum_lanes<double>(total);
+}
+
+// The largest magnitude, found on the bits: as integers NaN is above inf, which is above the rest.
+template <class Format>
+double peak_of(const char* data, int64_t bytes) {
+  using Bits = typename Format::Bits;
+  Vector<Bits> peaks{};
+  for_each_pack(data, bytes, [&](Pack pack) {
+    const auto next = magnitudes<Format>(pack);
+    peaks = next > peaks ? next : peaks;
+  });
+  Bits peak = 0;
+  for (unsigned lane = 0; lane < kPackBytes / sizeof(Bits); ++lane) {
+    peak = peaks[lane] > peak ? peaks[lane] : peak;
+  }
+  return Format::decode(Pack(Vector<Bits>{peak}), 0)[0];
+}
+
+template <class Format>
+double scaled_sum(const char* data, int64_t bytes, double peak, double p) {
+  double sum = 0;
+  for_each_pack(data, bytes, [&](Pack pack) {
+    for (int part = 0; part < Format::kParts; ++part) {
+      const auto x = Format::decode(pack, part);
+      for (unsigned lane = 0; lane < kPackBytes / sizeof x[0]; ++lane) {
+        sum += scaled_power(x[lane], peak, p);
+      }
+    }
+  });
+  return sum;
+}
+
+template <class Format>
+double norm_of(const char* data, int64_t bytes, double p) {
+  if (p == 1 || p == 2) {
+    Pack seen;
+    const double sum =
+        p == 1 ? power_sum<Format, 1>(data, bytes, seen) : power_sum<Format, 2>(data, bytes, seen);
+    if (in_range<typename Format::Real>(sum)) return root(sum, p);
+    const auto set = magnitudes<Format>(seen);
+    const Pack zero{};
+    if (!memcmp(&set, &zero, kPackBytes)) return 0;
+  }
+  const double peak = peak_of<Format>(data, bytes);
+  if (p == INFINITY || peak == 0 || !is_finite(peak)) return peak;
+  return peak * root(scaled_sum<Format>(data, bytes, peak, p), p);
+}
+
+double chunk_norm(const char* data, int64_t bytes, DType dtype, double p) {
+  return with_format(dtype, [&](auto format) { return norm_of<decltype(format)>(data, bytes, p); });
+}
+
+}  // namespace
+}  // namespace gradnorm::cpu

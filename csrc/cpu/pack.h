@@ -1,0 +1,150 @@
+// A pack is one vector register of raw elements. A format turns it into numbers and back.
+#pragma once
+
+#include <string.h>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "../arithmetic.h"
+
+namespace gradnorm::cpu {
+namespace {  // each instruction set gets its own copy
+
+#if defined(__AVX512F__)
+constexpr int kPackBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kPackBytes = 32;
+#else
+constexpr int kPackBytes = 16;
+#endif
+
+template <class T, int Bytes = kPackBytes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(Bytes)));
+};
+template <class T, int Bytes = kPackBytes>
+using Vector = typename VectorOf<T, Bytes>::type;
+using Pack = Vector<uint32_t>;
+using Floats = Vector<float>;
+
+GRADNORM_INLINE Pack load(const char* data) {
+  Pack pack;
+  memcpy(&pack, data, kPackBytes);
+  return pack;
+}
+
+// The last pack of a chunk, padded with zeros.
+GRADNORM_INLINE Pack load_tail(const char* data, int64_t bytes) {
+#ifdef __AVX512F__
+  return Pack(_mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, data));
+#else
+  Pack pack{};
+  memcpy(&pack, data, bytes);
+  return pack;
+#endif
+}
+
+// The hardware prefetcher stops at every 4 KB page, so ask for the next one ahead of time.
+GRADNORM_INLINE void prefetch(const char* data) {
+  __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(data) + 4096), 0, 2);
+}
+
+template <class Visit>
+GRADNORM_INLINE void for_each_pack(const char* data, int64_t bytes, Visit visit) {
+  int64_t at = 0;
+  for (; at + kPackBytes <= bytes; at += kPackBytes) {
+    prefetch(data + at);
+    visit(load(data + at));
+  }
+  if (at < bytes) visit(load_tail(data + at, bytes - at));
+}
+
+template <class R, class B>
+struct Native {
+  using Real = R;
+  using Bits = B;
+  static constexpr int kParts = 1;
+  GRADNORM_INLINE static Vector<Real> decode(Pack pack, int) { return Vector<Real>(pack); }
+  GRADNORM_INLINE static Pack encode(const Vector<Real>* parts) { return Pack(parts[0]); }
+};
+using F32 = Native<float, int32_t>;
+using F64 = Native<double, int64_t>;
+
+struct Narrow {
+  using Real = float;
+  using Bits = int16_t;
+  static constexpr int kParts = 2;
+};
+
+// The parts are the even and the odd elements, which takes no shuffle.
+struct BF16 : Narrow {
+  GRADNORM_INLINE static Floats decode(Pack pack, int part) {
+    return Floats(part ? pack & 0xffff0000 : pack << 16);
+  }
+  // To nearest even. A NaN here is quiet, so its upper half is a NaN as it stands.
+  GRADNORM_INLINE static Pack round(Floats x) {
+    const Pack bits = Pack(x);
+    return x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits;
+  }
+  GRADNORM_INLINE static Pack encode(const Floats* parts) {
+    return round(parts[0]) >> 16 | (round(parts[1]) & 0xffff0000);
+  }
+};
+
+struct F16 : Narrow {
+#if defined(__AVX512F__)
+  GRADNORM_INLINE static Floats decode(Pack pack, int part) {
+    return _mm512_cvtph_ps(part ? _mm512_extracti64x4_epi64(__m512i(pack), 1)
+                                : _mm512_castsi512_si256(__m512i(pack)));
+  }
+  GRADNORM_INLINE static Pack encode(const Floats* parts) {
+    return Pack(_mm512_inserti64x4(_mm512_castsi256_si512(_mm512_cvtps_ph(parts[0], 0)),
+                                   _mm512_cvtps_ph(parts[1], 0), 1));
+  }
+#elif defined(__AVX2__)
+  GRADNORM_INLINE static Floats decode(Pack pack, int part) {
+    return _mm256_cvtph_ps(part ? _mm256_extracti128_si256(__m256i(pack), 1)
+                                : _mm256_castsi256_si128(__m256i(pack)));
+  }
+  GRADNORM_INLINE static Pack encode(const Floats* parts) {
+    return Pack(_mm256_set_m128i(_mm256_cvtps_ph(parts[1], 0), _mm256_cvtps_ph(parts[0], 0)));
+  }
+#else
+  GRADNORM_INLINE static Floats decode(Pack pack, int part) {
+    const Pack half = part ? pack >> 16 : pack & 0xffff;
+    const Pack magnitude = half & 0x7fff;
+    const Pack normal = (magnitude << 13) + (112u << 23);
+    const Pack subnormal =
+        Pack(__builtin_convertvector(Vector<int32_t>(magnitude), Floats) * 0x1p-24f);
+    const Pack bits = magnitude < 0x400    ? subnormal
+                      : magnitude < 0x7c00 ? normal
+                                           : normal | 255u << 23;
+    return Floats(bits | (half & 0x8000) << 16);
+  }
+  GRADNORM_INLINE static Pack round(Floats x) {
+    const Pack magnitude = Pack(x) & 0x7fffffff;
+    const Pack normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    // Next to 0.5, fp32 steps by fp16's smallest subnormal, so the addition does the rounding.
+    const Pack subnormal = Pack(Floats(magnitude) + 0.5f) - (126u << 23);
+    const Pack beyond = x == x ? Pack{} + 0x7c00 : Pack{} + 0x7e00;
+    const Pack half = magnitude < 113u << 23 ? subnormal : magnitude < 143u << 23 ? normal : beyond;
+    return half | (Pack(x) >> 16 & 0x8000);
+  }
+  GRADNORM_INLINE static Pack encode(const Floats* parts) {
+    return round(parts[0]) | round(parts[1]) << 16;
+  }
+#endif
+};
+
+template <class Body>
+GRADNORM_INLINE auto with_format(DType dtype, Body body) {
+  if (dtype == DType::f32) return body(F32{});
+  if (dtype == DType::bf16) return body(BF16{});
+  if (dtype == DType::f16) return body(F16{});
+  return body(F64{});
+}
+
+}  // namespace
+}  // namespace gradnorm::cpu

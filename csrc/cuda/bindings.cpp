@@ -1,0 +1,9 @@
+// gradnorm._cuda: the CUDA kernels.
+#include "../bind_kernels.h"
+#include "kernels.h"
+
+PYBIND11_MODULE(_cuda, module) {
+  using namespace gradnorm;
+  bind_kernels(module, cuda::measure, cuda::apply, cuda::fingerprint);
+  module.def("probe", cuda::probe);
+}

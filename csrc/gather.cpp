@@ -1,0 +1,226 @@
+#include "gather.h"
+
+#include <dlpack.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <bit>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "overlap.h"
+#include "table.h"
+
+namespace py = pybind11;
+
+namespace gradnorm {
+namespace {
+
+// Set at import and kept for the life of the process.
+const DLPackExchangeAPI* exchange;
+PyTypeObject* tensor_type;
+PyTypeObject* parameter_type;
+PyObject* grad_name;
+
+// The rows of one device. They own nothing: the caller holds the tensors.
+struct Table {
+  DLDevice device;
+  std::vector<Row> rows;
+  uint32_t chunks = 0;
+  bool wide = false;
+};
+
+py::bytes as_bytes(const std::vector<Row>& rows) {
+  return {reinterpret_cast<const char*>(rows.data()), rows.size() * sizeof(Row)};
+}
+
+// Subclasses may redefine any operation, so only these two types reach a kernel.
+bool is_plain(PyObject* item) {
+  return Py_TYPE(item) == tensor_type || Py_TYPE(item) == parameter_type;
+}
+
+class IdentitySet {
+ public:
+  explicit IdentitySet(size_t count)
+      : cells_(std::bit_ceil(2 * count + 2)), shift_(std::countl_zero(cells_.size()) + 1) {}
+
+  bool insert(PyObject* item) {
+    size_t at = reinterpret_cast<uint64_t>(item) * 0x9e3779b97f4a7c15 >> shift_;
+    for (; cells_[at]; at = (at + 1) & (cells_.size() - 1)) {
+      if (cells_[at] == item) return false;
+    }
+    cells_[at] = item;
+    return true;
+  }
+
+ private:
+  std::vector<PyObject*> cells_;
+  int shift_;
+};
+
+// Each parameter's gradient, with None for a missing one and for a repeated parameter. Anything
+// that is not a tensor stands for itself, so that it is refused later by its position.
+py::list gradients_of(const py::tuple& parameters) {
+  const size_t count = parameters.size();
+  py::list gradients(count);
+  IdentitySet seen(count);
+  for (size_t i = 0; i < count; ++i) {
+    PyObject* item = PyTuple_GET_ITEM(parameters.ptr(), i);
+    PyObject* gradient;
+    if (!is_plain(item) && !PyObject_TypeCheck(item, tensor_type)) {
+      gradient = Py_NewRef(item);
+    } else if (!seen.insert(item)) {
+      gradient = Py_NewRef(Py_None);
+    } else if (!(gradient = PyObject_GetAttr(item, grad_name))) {
+      throw py::error_already_set();
+    }
+    PyList_SET_ITEM(gradients.ptr(), i, gradient);
+  }
+  return gradients;
+}
+
+std::optional<DType> float_dtype(DLDataType type) {
+  if (type.lanes != 1) return {};
+  if (type.code == kDLBfloat && type.bits == 16) return DType::bf16;
+  if (type.code != kDLFloat) return {};
+  if (type.bits == 16) return DType::f16;
+  if (type.bits == 32) return DType::f32;
+  if (type.bits == 64) return DType::f64;
+  return {};
+}
+
+bool is_row_major(const DLTensor& view) {
+  int64_t expected = 1;
+  for (int dim = view.ndim - 1; dim >= 0; --dim) {
+    if (view.shape[dim] != 1 && view.strides[dim] != expected) return false;
+    expected *= view.shape[dim];
+  }
+  return true;
+}
+
+// Whether the elements fill one block of memory in some order, as a transposed tensor's do.
+bool is_dense(const DLTensor& view, int64_t count) {
+  for (int64_t covered = 1; covered < count;) {
+    int dim = 0;
+    while (dim < view.ndim && (view.shape[dim] == 1 || view.strides[dim] != covered)) ++dim;
+    if (dim == view.ndim) return false;
+    covered *= view.shape[dim];
+  }
+  return true;
+}
+
+// Fills `row`, but for its place in the table, if the kernels can take this tensor.
+bool describe(PyObject* item, bool raw, DLDevice& device, Row& row, DType& dtype) {
+  if (!is_plain(item)) return false;
+  DLTensor view;
+  if (exchange->dltensor_from_py_object_no_sync(item, &view) != 0) {
+    PyErr_Clear();  // sparse, meta and other tensors with no plain storage
+    return false;
+  }
+  device = view.device;
+  if (device.device_type == kDLCPU) {
+    device.device_id = -1;
+  } else if (device.device_type != kDLCUDA && device.device_type != kDLROCM) {
+    return false;
+  }
+  int64_t count = 1;
+  for (int dim = 0; dim < view.ndim; ++dim) count *= view.shape[dim];
+  const int64_t size = view.dtype.bits * view.dtype.lanes / 8;
+  row.data = static_cast<char*>(view.data) + view.byte_offset;
+  row.bytes = count * size;
+  if (count && !view.data) return false;
+  if (raw) return !count || is_row_major(view);
+  const auto known = float_dtype(view.dtype);
+  if (!known || reinterpret_cast<uintptr_t>(row.data) & (size - 1)) return false;
+  dtype = *known;
+  return is_row_major(view) || is_dense(view, count);
+}
+
+// Returns the tables, the slots of the tensors that fit none, and the number of Nones.
+// With `raw` a row is the bytes of a row-major tensor of any dtype.
+py::tuple tabulate(const py::list& tensors, std::optional<std::string_view> counted, bool raw) {
+  const size_t count = tensors.size();
+  if (count > kMaxTensors) throw py::value_error("too many tensors for one table");
+  if (counted && counted->size() != count) throw py::value_error("need one flag a tensor");
+  std::vector<Table> tables;
+  py::list odd;
+  size_t missing = 0;
+  for (uint32_t slot = 0; slot < count; ++slot) {
+    PyObject* item = PyList_GET_ITEM(tensors.ptr(), slot);
+    DLDevice device;
+    Row row;
+    DType dtype = DType::f32;
+    if (item == Py_None) {
+      ++missing;
+      continue;
+    }
+    if (!describe(item, raw, device, row, dtype)) {
+      odd.append(slot);
+      continue;
+    }
+    auto table = std::find_if(tables.begin(), tables.end(), [&](const Table& other) {
+      return other.device.device_id == device.device_id;
+    });
+    if (table == tables.end()) {
+      table = tables.insert(table, Table{device, {}});
+      table->rows.reserve(count - slot);
+    }
+    table->wide |= dtype == DType::f64;
+    if (!row.bytes) continue;
+    row.first_chunk = table->chunks;
+    row.tag = Row::make_tag(slot, dtype, !counted || (*counted)[slot]);
+    table->chunks = row.end_chunk();
+    table->rows.push_back(row);
+  }
+  return py::make_tuple(std::move(tables), odd, missing);
+}
+
+uintptr_t current_stream(const Table& table) {
+  void* stream = nullptr;
+  if (table.device.device_type != kDLCPU &&
+      exchange->current_work_stream(table.device.device_type, table.device.device_id, &stream)) {
+    throw py::error_already_set();
+  }
+  return reinterpret_cast<uintptr_t>(stream);
+}
+
+}  // namespace
+
+void bind_gather(py::module_& module) {
+  const auto torch = py::module_::import("torch");
+  py::object tensor = torch.attr("Tensor");
+  py::object parameter = torch.attr("nn").attr("Parameter");
+  exchange = py::capsule(tensor.attr("__dlpack_c_exchange_api__")).get_pointer<DLPackExchangeAPI>();
+  if (exchange->header.version.major != DLPACK_MAJOR_VERSION) {
+    throw py::import_error("this torch uses another major version of DLPack than gradnorm does");
+  }
+  tensor_type = reinterpret_cast<PyTypeObject*>(tensor.release().ptr());
+  parameter_type = reinterpret_cast<PyTypeObject*>(parameter.release().ptr());
+  grad_name = PyUnicode_InternFromString("grad");
+
+  module.attr("CHUNK_BYTES") = kChunkBytes;
+  module.attr("MAX_TENSORS") = kMaxTensors;
+  py::class_<Table>(module, "Table")
+      .def_property_readonly("index", [](const Table& table) { return table.device.device_id; })
+      .def_readonly("chunks", &Table::chunks)
+      .def_readonly("wide", &Table::wide)
+      .def("__len__", [](const Table& table) { return table.rows.size(); })
+      .def("rows", [](const Table& table) { return as_bytes(table.rows); })
+      .def("slots",
+           [](const Table& table) {
+             std::vector<uint32_t> slots;
+             for (const Row& row : table.rows) slots.push_back(row.slot());
+             return slots;
+           })
+      .def("stream", current_stream)
+      .def("disjoint", [](const Table& table) {
+        Table result = table;
+        result.chunks = remove_overlap(result.rows);
+        return result;
+      });
+  module.def("gradients_of", gradients_of);
+  module.def("tabulate", tabulate);
+}
+
+}  // namespace gradnorm

@@ -1,0 +1,22 @@
+"""Measure, check and clip PyTorch gradients at the speed of memory."""
+
+from importlib.util import find_spec
+
+if find_spec("gradnorm._C") is None:
+    raise ImportError(
+        f"gradnorm was imported from {__path__[0]}, where its kernels are not built for this "
+        "Python. If that is a source checkout, run `pip install .` and start Python in another "
+        "folder, or build in place with `pip install -e .`."
+    )
+
+from .backends import available_backends
+from .functional import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
+
+__version__ = "0.1.0"
+__all__ = [
+    "available_backends",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "clip_grads_with_norm_",
+    "get_total_norm",
+]

@@ -1,0 +1,104 @@
+"""Turns the arguments that users give into clean values, or says what is wrong with them."""
+
+import math
+import warnings
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._C import MAX_TENSORS
+from .backends.torch_ops import is_readable, plain
+from .stages.topology import dtensor_type
+
+Tensors = Tensor | Iterable[Tensor]
+Number = Tensor | float
+
+
+def listed(items: Any, name: str) -> tuple[Any, ...]:
+    """A tensor or an iterable, read once."""
+    if type(items) not in (list, tuple):
+        if isinstance(items, Tensor):
+            return (items,)
+        if isinstance(items, Mapping | str) or not (
+            isinstance(items, Iterable) or hasattr(items, "__getitem__")
+        ):
+            raise TypeError(
+                f"{name} must be a tensor or an iterable of tensors, not {type(items).__name__}"
+                + remedy(items)
+            )
+    result = tuple(items)
+    if not result and isinstance(items, Generator):
+        warnings.warn(f"`{name}` is an empty generator, so there is nothing to do", stacklevel=4)
+    if len(result) > MAX_TENSORS:
+        raise ValueError(f"a call takes up to {MAX_TENSORS:,} tensors, not {len(result):,}")
+    return result
+
+
+def remedy(item: object) -> str:
+    if isinstance(item, nn.Module):
+        return "; pass model.parameters()"
+    if isinstance(item, tuple) and item and isinstance(item[0], str):
+        return f" ({item[0]!r}, ...); pass model.parameters(), not model.named_parameters()"
+    if isinstance(item, Mapping) and "params" in item:
+        return "; for parameter groups pass [p for group in groups for p in group['params']]"
+    return "; pass its values()" if isinstance(item, Mapping) else ""
+
+
+def real(value: Any, name: str) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name} must be a number, not {value!r}") from None
+
+
+def order(norm_type: Any) -> float:
+    p = real(norm_type, "norm_type")
+    if math.isnan(p):
+        raise ValueError("norm_type must not be NaN")
+    return p
+
+
+def scalar(value: Any, name: str) -> Number:
+    """A float, or a 0-d tensor that a kernel can read if reading it here would need a sync."""
+    if not isinstance(value, Tensor):
+        return real(value, name)
+    if value.numel() != 1 or value.is_complex():
+        raise ValueError(f"{name} must be one real number, not {value.dtype} {list(value.shape)}")
+    value = value.detach()
+    if type(value) is dtensor_type():
+        value = value.full_tensor()
+    if is_readable(value):
+        return float(value)
+    value = plain(value.reshape(())).resolve_neg()
+    return value if value.dtype is torch.float64 else value.float()
+
+
+def threshold(value: Any, name: str) -> Number:
+    limit = scalar(value, name)
+    if isinstance(limit, float) and not limit >= 0:
+        raise ValueError(f"{name} must be zero or more, not {limit}")
+    return limit
+
+
+def bounded(value: Any, name: str, low: float, high: float = math.inf) -> float:
+    number = real(value, name)
+    if not (low <= number <= high and math.isfinite(number)):
+        allowed = f"{low} or more" if high == math.inf else f"between {low} and {high}"
+        raise ValueError(f"{name} must be finite and {allowed}, not {value!r}")
+    return number
+
+
+def whole(value: Any, name: str, low: int) -> int:
+    number = bounded(value, name, low)
+    if not number.is_integer():
+        raise ValueError(f"{name} must be a whole number, not {value!r}")
+    return int(number)
+
+
+def choice(value: Any, name: str, options: tuple[str, ...]) -> str:
+    chosen = value.strip().lower() if isinstance(value, str) else None
+    if chosen not in options:
+        raise ValueError(f"{name} must be one of {', '.join(options)}, not {value!r}")
+    return chosen

@@ -1,0 +1,55 @@
+"""Chooses the kernels for a device."""
+
+import warnings
+from functools import cache
+
+import torch
+
+from .base import Kernels
+from .native import CpuKernels, CudaKernels
+from .triton import TritonKernels
+
+# Best first. "torch" has no kernels: it takes tensors one at a time, in torch_ops.
+BACKENDS: dict[str, Kernels | None] = {
+    "cuda": CudaKernels(),
+    "cpu": CpuKernels(),
+    "triton": TritonKernels(),
+    "torch": None,
+}
+
+
+def why_not(name: str, device: torch.device) -> str | None:
+    kernels = BACKENDS[name]
+    return kernels.why_not(device) if kernels else None
+
+
+def available_backends(device: torch.device | str | int) -> list[str]:
+    """The backends that can run on `device`, best first."""
+    device = torch.device(device.strip().lower() if isinstance(device, str) else device)
+    return [name for name in BACKENDS if why_not(name, device) is None]
+
+
+def backend_name(backend: str, source: str = "backend") -> str:
+    name = backend.strip().lower() if isinstance(backend, str) else None
+    if name in ("", "auto"):
+        return "auto"
+    if name not in BACKENDS:
+        raise ValueError(f"{source} must be one of {', '.join(BACKENDS)} or auto, not {backend!r}")
+    return name
+
+
+@cache
+def kernels_for(name: str, device: torch.device) -> Kernels | None:
+    if name == "auto":
+        name = next(name for name in BACKENDS if why_not(name, device) is None)
+        if name == "torch" and device.type == "cuda" and torch.cuda.is_available():
+            reasons = "; ".join(
+                f"{other}: {why_not(other, device)}" for other in ("cuda", "triton")
+            )
+            warnings.warn(
+                f"gradnorm has no kernels for {device} and uses slow torch operations ({reasons})",
+                stacklevel=2,
+            )
+    elif reason := why_not(name, device):
+        raise RuntimeError(f"the {name!r} backend cannot run on {device}: {reason}")
+    return BACKENDS[name]

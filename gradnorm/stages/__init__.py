@@ -1,0 +1,1 @@
+"""A call runs gather, measure, join, decide and apply, in that order."""

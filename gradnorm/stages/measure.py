@@ -1,0 +1,56 @@
+"""Stage 2, measure: one read gives this rank's norm, and each tensor's if they are wanted."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends import torch_ops
+from ..backends.base import move
+from .gather import Gathered, gather
+
+
+class Measured(NamedTuple):
+    total: Tensor  # float64; NaN or inf if any tensor holds one, counted or not
+    rounded: Tensor  # the total in the dtype that users get
+    norms: Tensor | None  # float64 by slot, counted or not
+
+
+def measure(gathered: Gathered, p: float, per_tensor: bool = False) -> Measured:
+    if gathered.shards and gathered.shards.partial:
+        summed = gathered.shards.summed()
+        gathered = gather(summed, "auto", counted=gathered.counted, plain_torch=p <= 0)
+    device, slots = gathered.device, len(gathered.tensors)
+    # With one table the kernel writes the result itself, and no other launch is needed.
+    alone = len(gathered.tables) == 1 and not gathered.odd and gathered.tables[0][1] == device
+    rounded = None
+    if alone and not gathered.wide:
+        rounded = torch.empty((), dtype=torch.float32, device=device)
+    totals, shares = [], []
+    for kernels, home, table in gathered.tables:
+        total, norms = torch.empty((), dtype=torch.float64, device=home), None
+        if per_tensor:
+            norms = total.new_empty(slots) if len(table) == slots else total.new_zeros(slots)
+        kernels.measure(table, p, total, norms, rounded)
+        if alone:
+            return Measured(total, total if rounded is None else rounded, norms)
+        totals.append(move(total, device))
+        if norms is not None:
+            shares.append(move(norms, device))
+
+    norms = None
+    if per_tensor:
+        norms = sum(shares, torch.zeros(slots, dtype=torch.float64, device=device))
+    with torch.no_grad():
+        for slot in gathered.odd:
+            norm = move(torch_ops.norm(gathered.tensors[slot], p), device)
+            if norms is not None:
+                norms[slot] = norm
+            counts = gathered.counted is None or gathered.counted[slot]
+            totals.append(norm if counts else torch.where(norm < math.inf, 0.0, norm))
+    if totals:
+        total = torch_ops.combine(torch.stack(totals), p)
+    else:
+        total = torch.zeros((), dtype=torch.float64, device=device)
+    return Measured(total, total if gathered.wide else total.float(), norms)

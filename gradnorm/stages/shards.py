@@ -1,0 +1,104 @@
+"""Unwraps DTensors to their local tensors, with no dispatch for each."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .topology import Layout, dtensor_type
+
+
+@dataclass(slots=True)
+class Shards:
+    locals: list[Any]  # by slot
+    wrappers: list[Tensor]  # the DTensors themselves
+    layouts: list[Layout]  # each distinct one
+    kinds: list[int]  # by slot, an index into `layouts`, or -1 for a plain tensor
+    absent: list[tuple[int, int]]  # kind, and position among DTensors, of each missing gradient
+    partial: bool
+
+    def summed(self) -> list[Any]:
+        """The local tensors, with copies that hold the full sums in place of Partial ones."""
+        members = defaultdict(list)
+        for slot, kind in enumerate(self.kinds):
+            if kind >= 0 and self.locals[slot] is not None:
+                mesh, placements = self.layouts[kind]
+                dims = tuple((d, p.reduce_op) for d, p in enumerate(placements) if p.is_partial())
+                if dims:
+                    dtype = torch.promote_types(self.locals[slot].dtype, torch.float32)
+                    members[mesh, dims, dtype].append(slot)
+        result = list(self.locals)
+        for (mesh, dims, dtype), slots in members.items():
+            flat = torch.cat([result[slot].detach().reshape(-1) for slot in slots]).to(dtype)
+            for dim, operation in dims:
+                dist.all_reduce(flat, group=mesh.get_group(dim))
+                if operation == "avg":
+                    flat /= mesh.size(dim)
+            for slot, part in zip(slots, flat.split([result[slot].numel() for slot in slots])):
+                result[slot] = part
+        return result
+
+    def replicated(self, result: Tensor) -> Tensor:
+        """The result as torch gives it: a DTensor if every input is on one mesh."""
+        from torch.distributed.tensor import DTensor, Replicate
+
+        mesh = self.layouts[0][0]
+        if any(other != mesh for other, _ in self.layouts) or (
+            -1 in self.kinds
+            and any(k < 0 and t is not None for k, t in zip(self.kinds, self.locals))
+        ):
+            return result
+        return DTensor.from_local(result, mesh, [Replicate()] * mesh.ndim, run_check=False)
+
+
+def local_of(tensor: Any) -> Tensor:
+    local = tensor._local_tensor
+    # The result of a redistribution may still be on its way.
+    return local.wait() if type(local) is not Tensor and hasattr(local, "wait") else local
+
+
+def find_shards(tensors: Sequence[Any], owners: Sequence[Any]) -> Shards | None:
+    """None if no DTensor is involved. A parameter lends its layout to a plain or missing gradient."""
+    DTensor = dtensor_type()
+    if DTensor is None or not any(
+        issubclass(kind, DTensor) for kind in {*map(type, tensors), *map(type, owners)}
+    ):
+        return None
+    out = Shards(list(tensors), [], [], [], [], False)
+    known: dict[tuple[int, Any], int] = {}
+    mesh = placements = None
+    kind = position = -1
+    for slot, tensor in enumerate(tensors):
+        if isinstance(tensor, DTensor):
+            spec = tensor._spec
+            out.locals[slot] = local_of(tensor)
+            out.wrappers.append(tensor)
+        elif (
+            owners
+            and isinstance(owner := owners[slot], DTensor)
+            and (tensor is not None or owner.requires_grad)
+        ):
+            spec = owner._spec
+        else:
+            out.kinds.append(-1)
+            continue
+        if spec.mesh is not mesh or spec.placements != placements:
+            mesh, placements = spec.mesh, spec.placements
+            kind = known.setdefault((id(mesh), placements), len(known))
+            if kind == len(out.layouts):
+                out.layouts.append((mesh, placements))
+        out.kinds.append(kind)
+        position += 1
+        if tensor is None:
+            out.absent.append((kind, position))
+    for _, placements in out.layouts:
+        for placement in placements:
+            if placement.is_partial():
+                out.partial = True
+                if placement.reduce_op not in ("sum", "avg"):
+                    raise ValueError(f"cannot scale a {placement!r} tensor; redistribute it first")
+    return out if out.layouts else None

@@ -1,0 +1,134 @@
+"""Works out which groups to reduce over, and which rank's copy of each tensor counts."""
+
+import sys
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import torch.distributed as dist
+
+if TYPE_CHECKING:
+    from .shards import Shards
+
+Group: TypeAlias = "dist.ProcessGroup | None"
+Layout = tuple[Any, tuple[Any, ...]]  # a DeviceMesh and placements
+
+
+def dtensor_type() -> Any:
+    """DTensor, or None if nobody has imported it, which takes a second."""
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
+def process_group(group: Any, name: str = "group") -> Group:
+    """A process group, given as one or as a one-dimensional device mesh."""
+    if group is None or isinstance(group, dist.ProcessGroup):
+        return group
+    if isinstance(group, dist.DeviceMesh) and group.ndim == 1:
+        return group.get_group()
+    raise TypeError(
+        f"{name} must be a process group that this rank belongs to, or a 1-D device mesh, "
+        f"not {group!r}"
+    )
+
+
+class _Plan(NamedTuple):
+    """Holds no process group, so that a cached plan keeps none alive."""
+
+    axes: tuple[str | tuple[int, int], ...]  # "world", "replicas", or a layout and its mesh dim
+    counts: tuple[bool, ...]  # for each layout and, last, for plain tensors
+    weights: tuple[int, ...]  # for each layout; they sum to 0 over the ranks that hold it
+    everywhere: tuple[bool, ...]  # for each layout, whether every reduced rank holds it
+
+
+@dataclass(frozen=True, slots=True)
+class Topology:
+    groups: tuple["dist.ProcessGroup", ...]  # one all-reduce on each, in this order
+    plan: _Plan
+
+    @staticmethod
+    def of(layouts: Sequence[Layout], group: Group, replicas: Group) -> "Topology":
+        group, replicas = process_group(group), process_group(replicas, "replicas")
+        plan = _plan(
+            tuple((weakref.ref(mesh), placements) for mesh, placements in layouts),
+            None if group is None else weakref.ref(group),
+            None if replicas is None else weakref.ref(replicas),
+            dist.get_rank(),
+            dist.get_world_size(),
+        )
+        named = {"world": dist.group.WORLD, "replicas": replicas}
+        groups: list[Any] = [
+            named[axis] if isinstance(axis, str) else layouts[axis[0]][0].get_group(axis[1])
+            for axis in plan.axes
+        ]
+        # `group` comes last: pipeline stages may each have meshes of their own.
+        return Topology(tuple(groups if group is None else [*groups, group]), plan)
+
+    def counted(self, shards: "Shards | None", chosen: bytes | None, slots: int) -> bytes | None:
+        """The slots that the user has chosen, less the copies that another rank counts."""
+        counts = self.plan.counts
+        if all(counts):
+            return chosen
+        owned = bytes(map(counts.__getitem__, shards.kinds)) if shards else bytes(slots)
+        return owned if chosen is None else bytes(map(min, owned, chosen))
+
+
+ALONE = Topology((), _Plan((), (True,), (), ()))
+
+
+def _is_sharded(placement: Any) -> bool:
+    return not (placement.is_replicate() or placement.is_partial())
+
+
+def mesh_ranks(mesh: Any, dims: Sequence[int]) -> set[int]:
+    """The ranks that differ from this one along `dims` alone."""
+    index = tuple(slice(None) if d in dims else at for d, at in enumerate(mesh.get_coordinate()))
+    return set(mesh.mesh[index].flatten().tolist())
+
+
+@lru_cache(maxsize=64)
+def _plan(weak_layouts: Any, weak_group: Any, weak_replicas: Any, me: int, world: int) -> _Plan:
+    layouts = [(mesh(), placements) for mesh, placements in weak_layouts]
+    held = [i for i, (mesh, _) in enumerate(layouts) if mesh.get_coordinate() is not None]
+    candidates: list[tuple[str | tuple[int, int], set[int]]] = [
+        ((i, dim), mesh_ranks(layouts[i][0], [dim]))
+        for i in sorted(held, key=lambda i: -layouts[i][0].size())
+        for dim, placement in enumerate(layouts[i][1])
+        if _is_sharded(placement)
+    ]
+    if weak_replicas:
+        candidates.append(("replicas", set(dist.get_process_group_ranks(weak_replicas()))))
+    candidates.sort(key=lambda axis: (-len(axis[1]), max(axis[1]) - min(axis[1])))
+    if candidates and not weak_group and any(layouts[i][0].size() == world for i in held):
+        # One collective then serves every dimension, and replicas hear of each other's NaNs.
+        candidates = [("world", set(range(world)))]
+
+    # Groups are laid out on a grid, so reducing over two of them spans the sums of their offsets.
+    covered = set(dist.get_process_group_ranks(weak_group())) if weak_group else {me}
+    outside = {me}
+    axes = []
+    for axis, ranks in candidates:
+        if ranks <= covered:
+            if axis == "replicas" and weak_group and len(ranks) > 1:
+                raise ValueError("`replicas` must share no rank but this one with `group`")
+            continue
+        if ranks & covered != {me}:
+            raise ValueError(
+                f"ranks {sorted(ranks)} partly overlap the other ranks that the norm is reduced "
+                "over; pass a `group` that spans them all"
+            )
+        axes.append(axis)
+        covered = {rank + other - me for rank in covered for other in ranks}
+        outside = {rank + other - me for rank in outside for other in ranks}
+
+    # Along `group` other ranks hold other tensors. Along any other axis they hold replicas of
+    # whatever is not sharded there, and the first one counts.
+    counts, weights, everywhere = [], [], []
+    for i, (mesh, placements) in enumerate(layouts):
+        holders = mesh_ranks(mesh, range(mesh.ndim)) & covered if i in held else set()
+        copies = [dim for dim, placement in enumerate(placements) if not _is_sharded(placement)]
+        counts.append(min(outside) in holders and me == min(mesh_ranks(mesh, copies) & covered))
+        weights.append(0 if not holders else len(holders) - 1 if me == min(holders) else -1)
+        everywhere.append(holders == covered)
+    return _Plan(tuple(axes), (*counts, me == min(outside)), tuple(weights), tuple(everywhere))

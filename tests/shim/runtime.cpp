@@ -1,0 +1,20 @@
+// The few CUDA runtime calls that the launchers make, for a device with one multiprocessor.
+#include "cuda_on_host.h"
+
+int shim::launches = 0;
+
+extern "C" int shim_launches() { return shim::launches; }
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+  *value = 1;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
+
+const char* cudaGetErrorString(cudaError_t) { return "refused by the host shim"; }

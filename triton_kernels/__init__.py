@@ -1,0 +1,15 @@
+"""The Triton kernels, installed as gradnorm.triton_kernels. They mirror csrc/cuda."""
+
+from .apply import apply_kernel
+from .fingerprint import fingerprint_kernel
+from .measure import finish_kernel, measure_kernel, order_of
+from .table import OPTIONS
+
+__all__ = [
+    "OPTIONS",
+    "apply_kernel",
+    "fingerprint_kernel",
+    "finish_kernel",
+    "measure_kernel",
+    "order_of",
+]
