@@ -47,7 +47,9 @@ def changed(raw: tl.tensor, operand: tl.tensor, ACTION: tl.constexpr) -> tl.tens
     x = decode(raw)
     if ACTION == CLAMP:
         most = operand.to(x.dtype)
-        x = tl.where((x > most) | (most != most), most, tl.where(x < -most, -most, x))
+        x = tl.where(x > most, most, tl.where(x < -most, -most, x))  # keeps a NaN element
+        if most != most:
+            x += most
     elif x.dtype == tl.float64:
         x *= operand
     else:  # a factor below fp32's normal range is applied in two steps, the first of them exact

@@ -55,7 +55,7 @@ def build(sanitizer="", sources=ROOT / "csrc"):
                     ),
                     *(f"-isystem{header}" for header in headers),
                     *[f"-I{sources}", "-include", HERE / "cuda_on_host.h", folder / "all.cpp"],
-                    *["-o", library],
+                    *["-Wl,-Bsymbolic", "-o", library],  # torch has loaded the real CUDA runtime
                 ]
             )
     return library

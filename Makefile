@@ -1,0 +1,34 @@
+PYTHON ?= python3
+OUT ?= results/gpu-check
+VENV := .venv
+NATIVE = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+IN_VENV := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
+
+.PHONY: demo test lint gpu-check
+
+demo: $(VENV)/built
+	$(VENV)/bin/gradnorm
+
+test: lint
+	$(IN_VENV) OMP_NUM_THREADS=1 pytest -q -n auto --maxprocesses 8
+
+lint: $(VENV)/tools $(VENV)/built
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE)
+
+# Offline: it uses the torch, CMake, ninja, pybind11 and pytest that PYTHON already has.
+gpu-check:
+	PYTHON=$(PYTHON) tests/gpu_check.sh $(OUT) $(STEPS)
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/built: pyproject.toml setup.py $(shell find csrc -type f) | $(VENV)/bin/pip
+	$(VENV)/bin/pip install -q -e .
+	touch $@
+
+$(VENV)/tools: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/pip install -q -e '.[test]'
+	touch $@ $(VENV)/built

@@ -1,0 +1,115 @@
+"""Times gradnorm beside its peers. Under torchrun it runs the suites that need ranks."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import time
+from importlib import metadata
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import gradnorm
+
+from . import ROOT, clipping, report
+from .bandwidth import bandwidth
+from .workloads import DTYPES, MODELS
+
+SUITES = {
+    "models": clipping.models,
+    "small": clipping.small,
+    "counts": clipping.counts,
+    "sizes": clipping.sizes,
+}
+
+
+def _names(parser: argparse.ArgumentParser, flag: str, options: Any, text: str) -> None:
+    spelled = {option.lower(): option for option in options}
+    parser.add_argument(
+        flag, nargs="*", type=lambda v: spelled.get(v.lower(), v), choices=list(options), help=text
+    )
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="a subset, in under a minute")
+    parser.add_argument("--out", type=Path, help="folder for results.json, results.md and plots")
+    parser.add_argument(
+        "--device", type=str.lower, choices=["cpu", "cuda"], help="default: the GPU if there is one"
+    )
+    parser.add_argument("--seconds", type=float, help="time for each race")
+    _names(parser, "--suites", SUITES, "default: all that fit the number of ranks")
+    _names(parser, "--workloads", MODELS, "for the models suite")
+    _names(parser, "--dtypes", DTYPES, "for the models suite")
+    _names(parser, "--compile", MODELS, "workloads on which torch.compile races too")
+    arguments = parser.parse_args()
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no CUDA device")
+    return arguments
+
+
+def environment(settings: clipping.Settings) -> dict[str, Any]:
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    commit = subprocess.run(
+        "git describe --always --dirty", shell=True, cwd=ROOT, capture_output=True, text=True
+    )
+    versions = {
+        d.name: d.version for name in ("torch", "triton") for d in metadata.distributions(name=name)
+    }
+    return {
+        "gpu": torch.cuda.get_device_name() if settings.device.type == "cuda" else None,
+        "cpu": processor[1] if processor else platform.machine(),
+        "threads": torch.get_num_threads(),
+        "ranks": int(os.environ.get("WORLD_SIZE", 1)),
+        "bandwidth_gb_s": round(settings.bandwidth, 1),
+        "python": platform.python_version(),
+        "cuda": torch.version.cuda,
+        **versions,
+        "gradnorm": gradnorm.__version__,
+        "commit": commit.stdout.strip() or os.environ.get("GRADNORM_COMMIT"),
+    }
+
+
+def main() -> None:
+    arguments = parse()
+    quick = arguments.quick
+    device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    torch.manual_seed(0)
+    settings = clipping.Settings(
+        device,
+        quick,
+        arguments.seconds or (0.2 if quick or device.type == "cuda" else 3),
+        arguments.workloads or (["ResNet-50"] if quick else list(MODELS)),
+        arguments.dtypes or list(DTYPES)[: 2 if quick else None],
+        ["GPT-2"] if arguments.compile is None and not quick else arguments.compile or [],
+        bandwidth(device),
+    )
+    rows, start = [], time.monotonic()
+    for suite in arguments.suites or SUITES:
+        races = groupby(
+            SUITES[suite](settings), lambda row: (row["workload"], row["dtype"], row["case"])
+        )
+        for key, raced in races:
+            rows += [{"suite": suite} | row for row in raced]
+            print(f"[{time.monotonic() - start:4.0f} s] {suite}:", ", ".join(key), file=sys.stderr)
+    results = {"environment": environment(settings), "rows": rows}
+    print(report.summary(results))
+    if arguments.out:
+        arguments.out.mkdir(parents=True, exist_ok=True)
+        lines = ",\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+        text = f'{{"environment": {json.dumps(results["environment"])},\n"rows": [\n{lines}\n]}}\n'
+        (arguments.out / "results.json").write_text(text, "utf-8")
+        (arguments.out / "results.md").write_text(report.markdown(results), "utf-8")
+
+
+if __name__ == "__main__":
+    main()

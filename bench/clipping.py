@@ -1,0 +1,130 @@
+"""Races the peers on lists of gradients."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import peers
+from .bandwidth import READ, fastest_read
+from .timing import Call, Row, Trial, footprint, race
+from .workloads import DTYPES, MAX_NORM, MODELS, Rotation, Shapes, fits, size_of, uniform
+
+
+@dataclass
+class Settings:
+    device: torch.device
+    quick: bool
+    seconds: float  # for each race
+    workloads: Sequence[str]
+    dtypes: Sequence[str]
+    compiled: Sequence[str]  # the workloads that torch.compile gets
+    bandwidth: float
+
+
+class Case(NamedTuple):
+    peers: Callable[[torch.device, bool], peers.Peers]
+    norm: float  # of the gradients before each call
+    passes: int  # the least memory traffic, in units of the gradients' size
+    scale: float = 1
+
+
+CASES = {
+    "norm": Case(peers.norm_peers, MAX_NORM / 2, 1),
+    "no clip": Case(peers.clip_peers, MAX_NORM / 2, 1),
+    "clip": Case(peers.clip_peers, 2 * MAX_NORM, 3),
+}
+
+
+@contextmanager
+def _trial(peer: peers.Peer, rotation: Rotation, case: Case) -> Iterator[Call]:
+    gradients, norms = rotation.next(), []
+    yield lambda: norms.append(peer(gradients))
+    clips = case.norm > MAX_NORM
+    if (norms[0].item() > MAX_NORM) != clips:
+        raise RuntimeError(f"a norm of {norms[0].item()} does not belong to this case")
+    if clips:
+        gradients.set_norm(case.norm * case.scale)
+
+
+def _errors(present: dict[str, peers.Peer], rotation: Rotation, case: Case) -> dict[str, float]:
+    gradients, errors = rotation.sets[0], {}
+    for name, peer in present.items():
+        if not errors or case.norm > MAX_NORM:
+            exact = gradients.exact_norm() / case.scale
+        result: Tensor = peer(gradients)
+        errors[name] = abs(result.item() / exact - 1)
+        if case.norm > MAX_NORM:
+            gradients.set_norm(case.norm * case.scale)
+    return errors
+
+
+def run_list(
+    settings: Settings,
+    workload: str,
+    shapes: Shapes,
+    dtype: str,
+    cases: Sequence[str],
+    detailed: bool = True,
+) -> Iterator[Row]:
+    device, size = settings.device, size_of(shapes, DTYPES[dtype])
+    common = {"workload": workload, "dtype": dtype, "tensors": len(shapes), "bytes": size}
+    if not fits(size, device):
+        yield common | {"case": "all", "peer": "all", "missing": "does not fit in memory"}
+        return
+    rotation = Rotation(shapes, DTYPES[dtype], device)
+    torch.compiler.reset()
+    for name in cases:
+        case = CASES[name]
+        for gradients in rotation.sets:
+            gradients.set_norm(case.norm * case.scale)
+        listed = case.peers(device, workload in settings.compiled)
+        present = {key: peer for key, peer in listed.items() if not isinstance(peer, str)}
+        if name == "loss scale" and dtype == "fp16":
+            yield common | {"case": name, "peer": "all", "missing": "torch does not unscale fp16"}
+            continue
+        trials: dict[str, Trial] = {
+            key: partial(_trial, peer, rotation, case) for key, peer in present.items()
+        }
+        if name == "norm" and device.type == "cpu" and detailed and size >= 1 << 26:
+            trials[READ] = fastest_read(size, len(rotation.sets))
+        rows = race(trials, device, settings.seconds)
+        for key, error in _errors(present, rotation, case).items() if detailed else ():
+            rows[key]["error"] = error
+            if key.startswith(peers.OURS) or len(shapes) <= 2000:  # profiling more is slow
+                rows[key] |= footprint(trials[key], device)
+        for key, row in rows.items():
+            speed = case.passes * size / row.get("device_us", row["wall_us"])["median"] / 1e3
+            row |= {"gb_s": round(speed, 1), "share": round(speed / settings.bandwidth, 3)}
+            yield common | {"case": name, "peer": key} | row
+        for key in listed.keys() - present.keys() if detailed else ():
+            yield common | {"case": name, "peer": key, "missing": listed[key]}
+
+
+def models(settings: Settings) -> Iterator[Row]:
+    for workload in settings.workloads:
+        for dtype in settings.dtypes:
+            yield from run_list(settings, workload, MODELS[workload], dtype, list(CASES))
+
+
+def small(settings: Settings) -> Iterator[Row]:
+    """Lists on which the host's time decides."""
+    for count, size in ((2000, 4096), (300, 16)):
+        yield from run_list(settings, *uniform(count, size), "fp32", ["no clip", "clip"])
+
+
+def counts(settings: Settings) -> Iterator[Row]:
+    for count in (1, 10, 100, 1000, 10_000, 100_000)[: 4 if settings.quick else None]:
+        yield from run_list(settings, *uniform(count, 16), "fp32", ["no clip", "clip"], False)
+
+
+def sizes(settings: Settings) -> Iterator[Row]:
+    last = 16 if settings.quick else 24 if settings.device.type == "cuda" else 22
+    for exponent in range(8, last + 1, 2):
+        yield from run_list(
+            settings, *uniform(64, 1 << exponent), "fp32", ["no clip", "clip"], False
+        )

@@ -1,0 +1,104 @@
+"""Results as Markdown."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .bandwidth import READ
+from .peers import OURS, TORCH
+from .timing import Row
+
+Results = dict[str, Any]
+
+
+def races(rows: Iterable[Row]) -> dict[tuple[str, str, str], dict[str, Row]]:
+    """The measured rows by workload, dtype and case, and then by peer."""
+    found: dict[tuple[str, str, str], dict[str, Row]] = defaultdict(dict)
+    for row in rows:
+        if "missing" not in row:
+            found[row["workload"], row["dtype"], row["case"]][row["peer"]] = row
+    return found
+
+
+def wall(row: Row) -> float:
+    return row["wall_us"]["median"]
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *lines])
+
+
+def _heading(results: Results) -> str:
+    facts = ", ".join(f"{key} {value}" for key, value in results["environment"].items() if value)
+    return f"{facts}\n\n"
+
+
+def _missing(results: Results) -> str:
+    reasons = {
+        f"- {row['workload'] + ' ' + row['dtype'] if row['peer'] == 'all' else row['peer']}: {row['missing']}\n"
+        for row in results["rows"]
+        if "missing" in row
+    }
+    return "\nMissing:\n\n" + "".join(sorted(reasons)) if reasons else ""
+
+
+def summary(results: Results) -> str:
+    lines = []
+    for key, peers in races(results["rows"]).items():
+        ours = peers[OURS]
+        others = {n: wall(r) / wall(ours) for n, r in peers.items() if not n.startswith(OURS)}
+        read = others.pop(READ, None)
+        closest = min(others, key=others.__getitem__, default=None)
+        lines.append(
+            [
+                *key,
+                f"{wall(ours):,.0f}",
+                f"{others[TORCH]:.2f}×" if TORCH in others else "",
+                f"{others[closest]:.2f}× ({closest})" if closest else "",
+                f"{read or ours['share']:.0%}" if "share" in ours else "",
+                ", ".join(
+                    f"{name.removeprefix(OURS + ' ')} {wall(row) / wall(ours) - 1:+.0%}"
+                    for name, row in peers.items()
+                    if name.startswith(OURS + " ")
+                ),
+            ]
+        )
+    header = ["Workload", "Dtype", "Case", "gradnorm, µs", "Over torch", "Over the closest peer"]
+    table = _table([*header, "Of bandwidth", "Time of variants"], lines)
+    return _heading(results) + table + _missing(results)
+
+
+def markdown(results: Results) -> str:
+    def time(row: Row, key: str) -> str:
+        spread = row.get(key)
+        return (
+            f"{spread['median']:,.0f} ± {(spread['q3'] - spread['q1']) / 2:,.0f}" if spread else ""
+        )
+
+    times = {"wall_us": "Wall, µs", "host_us": "Host, µs", "device_us": "Device, µs"}
+    figures = {
+        "gb_s": ("GB/s", ",.1f"),
+        "share": ("Of bandwidth", ".0%"),
+        "launches": ("Launches", ","),
+        "extra_bytes": ("Extra bytes", ","),
+        "error": ("Error", ".1e"),
+    }
+    lines = [
+        [*key, peer]
+        + [time(row, name) for name in times]
+        + [format(row[name], form) if name in row else "" for name, (_, form) in figures.items()]
+        for key, peers in races(results["rows"]).items()
+        for peer, row in peers.items()
+    ]
+    header = [
+        "Workload",
+        "Dtype",
+        "Case",
+        "Peer",
+        *times.values(),
+        *(h for h, _ in figures.values()),
+    ]
+    return (
+        f"# Benchmark results\n\n{summary(results)}\n## Every figure\n\n"
+        f"Times are medians ± half the interquartile range.\n\n{_table(header, lines)}"
+    )

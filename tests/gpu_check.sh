@@ -1,0 +1,54 @@
+#!/usr/bin/env bash
+# Builds, tests, sanitizes and times gradnorm on this machine's GPU, with no network.
+# Usage: gpu_check.sh FOLDER [STEP...]. It goes on after a failure. Without a GPU it is a dry run.
+set -uo pipefail
+out=$(realpath -m "$1")
+shift
+steps=${*:-tests sanitize demo bench sweep}
+python=${PYTHON:-python3}
+cd "$(dirname "$0")/.." && mkdir -p "$out" || exit
+: >"$out/summary.txt"
+: >"$out/log.txt"
+site=$PWD/build/gpu-check
+export PYTHONPATH=$site PYTHONUNBUFFERED=1
+
+step() {
+  local name=$1 limit=$2 start=$SECONDS verdict=ok log
+  shift 2
+  log=$(timeout "$limit" "$@" 2>&1) || verdict=FAILED
+  printf '\n===== %s\n%s\n' "$name" "$log" >>"$out/log.txt"
+  printf '%-24s %-7s %4d s\n' "$name" $verdict $((SECONDS - start)) | tee -a "$out/summary.txt"
+}
+wanted() { [[ " $steps " == *" $1 "* ]]; }
+
+capability=$($python -c '
+import torch
+print("%d.%d" % torch.cuda.get_device_capability() if torch.cuda.is_available() else "")')
+[[ $capability ]] || echo "No GPU: this is a dry run, and no GPU kernel runs" | tee -a "$out/summary.txt"
+
+rm -rf "$site"
+TORCH_CUDA_ARCH_LIST=${capability:-9.0} step build 150 \
+  $python -m pip install --no-index --no-build-isolation --no-deps --target "$site" .
+
+# These steps time nothing, so they share the GPU. PYTHONSAFEPATH keeps the sources off the path.
+if wanted tests; then
+  PYTHONSAFEPATH=1 OMP_NUM_THREADS=2 step tests 200 $python -m pytest -q -m gpu -n 6 --tb=short &
+fi
+if wanted sanitize && [[ $capability ]]; then
+  for run in memcheck:cuda racecheck:cuda synccheck:cuda initcheck:cuda memcheck:triton; do
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 step "$run" 200 compute-sanitizer --tool "${run%:*}" \
+      --error-exitcode 1 $python tests/exercise.py cuda "${run#*:}" &
+  done
+elif wanted sanitize; then
+  step exercise 200 $python tests/exercise.py cpu cpu
+fi
+wait
+
+if wanted demo; then PYTHONSAFEPATH=1 step demo 60 $python -m gradnorm; fi
+if wanted bench; then
+  options=${BENCH:---quick}
+  [[ $capability ]] && options=${BENCH:-}
+  step bench 400 $python -m bench $options --out "$out"
+fi
+if wanted sweep; then step sweep 150 $python -m bench.sweep; fi
+! grep -q FAILED "$out/summary.txt"

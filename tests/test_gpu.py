@@ -1,0 +1,142 @@
+"""What only a GPU shows: stream order, host syncs, graph capture, launches and memory."""
+
+import math
+import warnings
+from contextlib import contextmanager
+
+import oracle
+import pytest
+import torch
+from oracle import assert_norm, assert_scaled, copies, holding, randn
+
+import gradnorm
+from gradnorm import clip_grad_norm_
+from gradnorm.backends import BACKENDS, kernels_for
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(params=["cuda-gpu", "triton-gpu"])
+def target(request):
+    return request.param
+
+
+def mixed(count, device):
+    return [randn(1 + 997 * i % 40_000, oracle.DTYPES[i % 3], device) for i in range(count)]
+
+
+@contextmanager
+def no_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_runs_on_the_current_stream(device):
+    gradient = torch.zeros(1 << 20, device=device)
+    parameters = holding(gradient)
+    clip_grad_norm_(parameters, 1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)  # a kernel on any other stream would still see zeros
+        gradient.fill_(2)
+        norm = clip_grad_norm_(parameters, 1024)
+    torch.cuda.synchronize()
+    assert norm == 2048
+    assert_scaled([gradient], [torch.ones(1 << 20)], 1)
+
+
+def test_the_host_never_waits(device):
+    parameters = holding(*mixed(2000, device), randn(99, device=device)[::2])
+    limit = torch.ones((), device=device)
+
+    def calls():
+        norm = clip_grad_norm_(parameters, limit)
+        gradnorm.clip_grads_with_norm_(parameters, 0.5, norm)
+        gradnorm.clip_grad_value_(parameters, limit)
+
+    calls()
+    # torch cannot see a sync inside the extension, but the end of this sleep would.
+    torch.cuda._sleep(2_000_000_000)
+    with no_sync():
+        calls()
+    assert not torch.cuda.current_stream().query()
+
+
+@pytest.mark.parametrize("count", [5, 1500])
+def test_a_graph_replays_after_eager_calls_on_other_gradients(device, count):
+    gradients, graph = mixed(count, device), torch.cuda.CUDAGraph()
+    parameters = holding(*gradients)
+    clip_grad_norm_(parameters, 100)
+    with torch.cuda.graph(graph):
+        norm = clip_grad_norm_(parameters, 100)
+    for size in (3, 1e-3):
+        others = mixed(count, device)
+        for _ in range(3):
+            clip_grad_norm_(holding(*others), 1)
+        untouched = copies(others)
+        before = copies(gradient.normal_(0, size) for gradient in gradients)
+        graph.replay()
+        total = oracle.norm(before)
+        assert_norm(norm, total)
+        assert_scaled(gradients, before, oracle.coefficient(total, 100))
+        assert all(map(torch.equal, others, untouched))
+
+
+def test_three_launches_and_little_memory(device):
+    gradients = mixed(1000, device)
+    parameters = holding(*gradients)
+    clip_grad_norm_(parameters, 10)
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        clip_grad_norm_(parameters, 1)
+        torch.cuda.synchronize()
+    names = [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+    assert len([name for name in names if not name.startswith("Memcpy")]) == 3
+    allowed = sum(g.nbytes for g in gradients) / 1000 + 128 * len(gradients) + 2**20
+    assert torch.cuda.max_memory_allocated() - held <= allowed
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_devices_mix(step):
+    devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))][::step]
+    gradients = [randn(50_000, device=device) for device in devices * 2]
+    before = copies(gradients)
+    norm = clip_grad_norm_(holding(*gradients), 1)
+    assert norm.device == gradients[0].device
+    assert_norm(norm, oracle.norm(before))
+    assert_scaled(gradients, before, oracle.coefficient(oracle.norm(before), 1))
+
+
+def test_pinned_gradients_take_the_cpu_kernels():
+    gradient = torch.tensor([3.0, 4.0]).pin_memory()
+    assert clip_grad_norm_(holding(gradient), 2.5, backend="cpu") == 5
+
+
+def test_offsets_beyond_32_bits(device):
+    gradient = torch.zeros(2**32 + 5, dtype=torch.bfloat16, device=device)
+    gradient[0], gradient[-1] = 3, 4
+    assert clip_grad_norm_(holding(gradient), 2.5) == 5
+    assert (gradient[0], gradient[-1]) == (1.5, 2)
+
+
+@pytest.mark.parametrize("limit", [-1.0, math.nan])
+def test_a_bad_threshold_on_the_device_gives_nan(device, limit):
+    gradient = torch.ones(3, device=device)
+    clip_grad_norm_(holding(gradient), torch.tensor(limit, device=device))
+    assert gradient.isnan().all()
+
+
+def test_falling_to_torch_warns_once(monkeypatch):
+    assert gradnorm.available_backends("cuda") == ["cuda", "triton", "torch"]
+    for name in ("cuda", "triton"):
+        monkeypatch.setattr(BACKENDS[name], "why_not", lambda device: "absent")
+    kernels_for.cache_clear()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            assert gradnorm.get_total_norm(oracle.worked_example("cuda")) == 13
+    kernels_for.cache_clear()
+    assert ["slow torch operations" in str(warning.message) for warning in caught] == [True]
