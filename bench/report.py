@@ -34,11 +34,11 @@ def _heading(results: Results) -> str:
 
 
 def _missing(results: Results) -> str:
-    reasons = {
-        f"- {row['workload'] + ' ' + row['dtype'] if row['peer'] == 'all' else row['peer']}: {row['missing']}\n"
-        for row in results["rows"]
-        if "missing" in row
-    }
+    reasons = set()
+    for row in results["rows"]:
+        if "missing" in row:
+            what = f"{row['workload']} {row['dtype']}" if row["peer"] == "all" else row["peer"]
+            reasons.add(f"- {what}: {row['missing']}\n")
     return "\nMissing:\n\n" + "".join(sorted(reasons)) if reasons else ""
 
 

@@ -28,7 +28,7 @@ struct Table {
   DLDevice device;
   std::vector<Row> rows;
   uint32_t chunks = 0;
-  bool wide = false;
+  bool wide = false, half = false;  // whether any tensor is fp64, or fp16
 };
 
 py::bytes as_bytes(const std::vector<Row>& rows) {
@@ -167,6 +167,7 @@ py::tuple tabulate(const py::list& tensors, std::optional<std::string_view> coun
       table->rows.reserve(count - slot);
     }
     table->wide |= dtype == DType::f64;
+    table->half |= dtype == DType::f16;
     if (!row.bytes) continue;
     row.first_chunk = table->chunks;
     row.tag = Row::make_tag(slot, dtype, !counted || (*counted)[slot]);
@@ -205,6 +206,7 @@ void bind_gather(py::module_& module) {
       .def_property_readonly("index", [](const Table& table) { return table.device.device_id; })
       .def_readonly("chunks", &Table::chunks)
       .def_readonly("wide", &Table::wide)
+      .def_readonly("half", &Table::half)
       .def("__len__", [](const Table& table) { return table.rows.size(); })
       .def("rows", [](const Table& table) { return as_bytes(table.rows); })
       .def("slots",

@@ -9,14 +9,22 @@ if find_spec("gradnorm._C") is None:
         "folder, or build in place with `pip install -e .`."
     )
 
+from . import policies
 from .backends import available_backends
+from .clipper import Clipper
 from .functional import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
+from .master import MasterGrads
+from .report import Report
 
 __version__ = "0.1.0"
 __all__ = [
+    "Clipper",
+    "MasterGrads",
+    "Report",
     "available_backends",
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",
     "get_total_norm",
+    "policies",
 ]

@@ -16,7 +16,7 @@ Tensors = Tensor | Iterable[Tensor]
 Number = Tensor | float
 
 
-def listed(items: Any, name: str) -> tuple[Any, ...]:
+def listed(items: Any, name: str, warn: bool = True) -> tuple[Any, ...]:
     """A tensor or an iterable, read once."""
     if type(items) not in (list, tuple):
         if isinstance(items, Tensor):
@@ -29,7 +29,7 @@ def listed(items: Any, name: str) -> tuple[Any, ...]:
                 + remedy(items)
             )
     result = tuple(items)
-    if not result and isinstance(items, Generator):
+    if warn and not result and isinstance(items, Generator):
         warnings.warn(f"`{name}` is an empty generator, so there is nothing to do", stacklevel=4)
     if len(result) > MAX_TENSORS:
         raise ValueError(f"a call takes up to {MAX_TENSORS:,} tensors, not {len(result):,}")
@@ -102,3 +102,60 @@ def choice(value: Any, name: str, options: tuple[str, ...]) -> str:
     if chosen not in options:
         raise ValueError(f"{name} must be one of {', '.join(options)}, not {value!r}")
     return chosen
+
+
+def positive(value: Any, name: str) -> float:
+    number = real(value, name)
+    if not number > 0:
+        raise ValueError(f"{name} must be above 0, not {value!r}")
+    return number
+
+
+def loss_scale(value: Any) -> Number | None:
+    scale = None if value is None else scalar(value, "loss_scale")
+    if isinstance(scale, float) and not 0 < scale < math.inf:
+        raise ValueError(f"loss_scale must be finite and above 0, not {scale}")
+    return scale
+
+
+def flag(value: Any, name: str) -> bool:
+    """A bool, also as a configuration file spells it."""
+    spellings = {"true": True, "1": True, "false": False, "0": False}
+    if (spelled := str(value).strip().lower()) not in spellings:
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return spellings[spelled]
+
+
+def callback(value: Any, name: str) -> Any:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be a function of (name, parameter), not {value!r}")
+    return value
+
+
+def named_tensors(source: Any, name: str, repeats: bool = False) -> dict[str, Any]:
+    """From a module, a dict, pairs, parameter groups or tensors, which are named by position.
+
+    A tensor that comes again keeps its first name, unless `repeats` are wanted.
+    """
+    if hasattr(source, "named_parameters"):
+        source = source.named_parameters()
+    items: list[Any] = []
+    for item in listed(source.items() if isinstance(source, Mapping) else source, name, False):
+        is_group = isinstance(item, Mapping) and "params" in item
+        items += listed(item["params"], "params") if is_group else [item]
+    named: dict[str, Any] = {}
+    seen = set()
+    for position, item in enumerate(items):
+        key, tensor = (
+            item if isinstance(item, tuple | list) and len(item) == 2 else (position, item)
+        )
+        if not isinstance(tensor, Tensor) or isinstance(key, Tensor):
+            raise TypeError(
+                f"item {position} of {name} is a {type(item).__name__}, "
+                "not a tensor or a (name, tensor) pair"
+            )
+        if repeats or id(tensor) not in seen:
+            if named.setdefault(str(key), tensor) is not tensor:
+                raise ValueError(f"two tensors of {name} are named {key!r}")
+            seen.add(id(tensor))
+    return named

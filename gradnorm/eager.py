@@ -22,16 +22,17 @@ def _gather(
     if not of_parameters:
         return gather(list(items), backend, **options)
     gathered = gather(_C.gradients_of(items), backend, owners=items, **options)
-    if items and gathered.missing == len(items):
-        if not any(
-            item is None or item.requires_grad or isinstance(item, nn.Parameter) for item in items
-        ):
-            warnings.warn(
-                "nothing was clipped: none of these tensors has or needs a gradient. "
-                "Pass the parameters, not their gradients",
-                stacklevel=4,
-            )
+    if items and gathered.missing == len(items) and not any(map(_could_have_gradient, items)):
+        warnings.warn(
+            "nothing was clipped: none of these tensors has or needs a gradient. "
+            "Pass the parameters, not their gradients",
+            stacklevel=4,
+        )
     return gathered
+
+
+def _could_have_gradient(item: Any) -> bool:
+    return item is None or item.requires_grad or isinstance(item, nn.Parameter)
 
 
 def _is_unbounded(limit: arguments.Number) -> bool:

@@ -1,4 +1,4 @@
-"""Float64 references and the cases that the tests share. Nothing here uses gradnorm or torch's norm."""
+"""Float64 references and the cases that the tests share. None uses torch's norm."""
 
 import math
 

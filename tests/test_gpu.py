@@ -3,6 +3,7 @@
 import math
 import warnings
 from contextlib import contextmanager
+from itertools import pairwise
 
 import oracle
 import pytest
@@ -12,6 +13,7 @@ from oracle import assert_norm, assert_scaled, copies, holding, randn
 import gradnorm
 from gradnorm import clip_grad_norm_
 from gradnorm.backends import BACKENDS, kernels_for
+from gradnorm.policies import AdaGC, AutoClip, ClipMeter, SkipSpikes, ZClip
 
 pytestmark = pytest.mark.gpu
 
@@ -140,3 +142,39 @@ def test_falling_to_torch_warns_once(monkeypatch):
             assert gradnorm.get_total_norm(oracle.worked_example("cuda")) == 13
     kernels_for.cache_clear()
     assert ["slow torch operations" in str(warning.message) for warning in caught] == [True]
+
+
+POLICIES = [1.0, ClipMeter(), ZClip(warmup_steps=2), AutoClip(), SkipSpikes(AdaGC(warmup_steps=2))]
+
+
+@pytest.mark.parametrize("policy", POLICIES, ids=lambda policy: type(policy).__name__)
+def test_a_fused_step_skips_without_a_sync(device, policy):
+    model = torch.nn.Linear(8, 8, device=device)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    clipper, scaler = gradnorm.Clipper(model, policy, per_parameter=True), torch.amp.GradScaler()
+    weights = []
+    for value in [1, math.nan, 1] * 7:
+        with no_sync():
+            optimizer.zero_grad()
+            scaler.scale(model(torch.full((8,), value, device=device)).sum()).backward()
+            clipper.step(optimizer, scaler)
+            scaler.update()
+            weights.append(model.weight.detach().clone())
+    assert [torch.equal(*pair) for pair in pairwise(weights[:4])] == [True, False, False]
+    assert (clipper.skipped_steps, scaler.get_scale()) == (7, 2**9)
+
+
+@pytest.mark.parametrize("policy", POLICIES, ids=lambda policy: type(policy).__name__)
+def test_a_captured_clipper_carries_its_state(device, policy):
+    gradients, twins = mixed(3, device), mixed(3, device)
+    torch._foreach_copy_(twins, gradients)
+    captured, eager = (gradnorm.Clipper(holding(*each), policy) for each in (gradients, twins))
+    captured.clip_(), eager.clip_()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        report = captured.clip_()
+    for size in (1, 2, math.inf, 9, 0.1):
+        torch._foreach_copy_(twins, [gradient.normal_().mul_(size) for gradient in gradients])
+        graph.replay()
+        assert torch.equal(report.coefficient, eager.clip_().coefficient)
+        assert all(map(oracle.same_bits, gradients, twins))
+    assert captured.skipped_steps == 1

@@ -63,3 +63,18 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.device == device:
         return tensor
     return tensor.to(device, non_blocking=device.type != "cpu")
+
+
+_captured: list[Tensor] = []  # a graph's replays read their pinned sources again
+
+
+def upload(data: bytes, device: torch.device) -> Tensor:
+    """Bytes as a tensor on `device`, without waiting for it."""
+    if not data:
+        return torch.empty(0, dtype=torch.uint8, device=device)
+    host = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    if device.type == "cuda":
+        host = torch.empty_like(host, pin_memory=True).copy_(host)
+        if torch.cuda.is_current_stream_capturing():
+            _captured.append(host)
+    return move(host, device)

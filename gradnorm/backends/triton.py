@@ -9,21 +9,13 @@ import torch
 from torch import Tensor
 
 from .._C import Table
-from .base import Write, device_of
+from .base import Write, device_of, upload
 
 _PROGRAMS_PER_SM = 64
-_captured: list[Tensor] = []  # a graph's replays read the pinned table again
 
 
 def _upload(table: Table) -> Tensor:
-    device = device_of(table.index)
-    rows = torch.frombuffer(bytearray(table.rows()), dtype=torch.int64)
-    if device.type == "cpu":
-        return rows
-    pinned = torch.empty_like(rows, pin_memory=True).copy_(rows)
-    if torch.cuda.is_current_stream_capturing():
-        _captured.append(pinned)
-    return pinned.to(device, non_blocking=True)
+    return upload(table.rows(), device_of(table.index)).view(torch.int64)
 
 
 @cache

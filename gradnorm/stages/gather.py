@@ -35,6 +35,7 @@ class Gathered:
     missing: int = 0
     device: torch.device = CPU  # the first tensor's
     wide: bool = False  # whether any tensor is fp64
+    half: bool = False  # whether any is fp16
     shards: Shards | None = None
     topology: Topology = ALONE
 
@@ -90,10 +91,12 @@ def gather(
         if backend != "auto":
             kernels_for(backend, tensor.device)
         out.wide |= tensor.dtype in (torch.float64, torch.complex128)
+        out.half |= tensor.dtype in (torch.float16, torch.complex32)
     for table in tables:
         device = device_of(table.index)
         kernels = kernels_for(backend, device)
         out.wide |= table.wide
+        out.half |= table.half
         if not len(table):
             continue
         writable = table.disjoint() if write else table

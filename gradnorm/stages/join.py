@@ -12,7 +12,7 @@ from ..backends.base import move
 from . import record
 from .gather import CPU, Gathered
 from .shards import find_shards
-from .topology import Group, Topology
+from .topology import ALONE, Group, Topology
 
 _HEADER = 4  # failed ranks, fp64 seen, and two numbers that tell whether shards are missing
 _MIRROR = 2.0**50
@@ -98,12 +98,22 @@ def join(gathered: Gathered, p: float, norms: Tensor, marks: Tensor | None = Non
         )
     end = len(joined) - (0 if marks is None else len(marks))
     result = record.decode_norms(joined[_HEADER:end], p, len(norms))
-    return Joined(move(result, gathered.device), move(joined[end:], gathered.device), wide)
+    # A rank with nothing of its own would have to wait for a copy to the host.
+    device = gathered.device if gathered.missing < len(gathered.tensors) else joined.device
+    return Joined(move(result, device), move(joined[end:], device), wide)
 
 
 def require_order(gathered: Gathered, p: float) -> None:
     if p <= 0 and gathered.topology.groups:
         raise ValueError(f"across ranks norm_type must be above 0, not {p}")
+
+
+def topology_of(items: Sequence[Any], group: Group, replicas: Group) -> Topology:
+    """From the parameters alone, for when there are no gradients to go by."""
+    shards = find_shards(items, ())
+    if not shards and group is None and replicas is None:
+        return ALONE
+    return Topology.of(shards.layouts if shards else (), group, replicas)
 
 
 def announce_failure(
@@ -116,10 +126,7 @@ def announce_failure(
 ) -> None:
     """Take part in the all-reduce that the other ranks are waiting in, so that they raise too."""
     try:
-        shards = find_shards(items, ())
-        if not shards and group is None and replicas is None:
-            return
-        topology = Topology.of(shards.layouts if shards else (), group, replicas)
+        topology = topology_of(items, group, replicas)
     except (TypeError, ValueError):
         return  # this is the failure itself, and the caller raises it
     if topology.groups:

@@ -62,7 +62,7 @@ def local_of(tensor: Any) -> Tensor:
 
 
 def find_shards(tensors: Sequence[Any], owners: Sequence[Any]) -> Shards | None:
-    """None if no DTensor is involved. A parameter lends its layout to a plain or missing gradient."""
+    """None without DTensors. A parameter lends its layout to a plain or missing gradient."""
     DTensor = dtensor_type()
     if DTensor is None or not any(
         issubclass(kind, DTensor) for kind in {*map(type, tensors), *map(type, owners)}

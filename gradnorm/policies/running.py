@@ -1,0 +1,79 @@
+"""Policies that follow running averages of the norm."""
+
+import torch
+from torch import Tensor
+
+from ..arguments import bounded, flag, positive, whole
+from ..backends.torch_ops import coefficient
+from .base import Decision, Policy, State, zeros
+
+
+class ClipMeter(Policy):
+    """Clips to a share `thresh` above a running mean that a spike can barely move.
+
+    `min_max` also limits how fast the mean falls, `mean` clips to the mean itself, and `init`
+    starts the mean at the first norm and not at 1.
+    """
+
+    def __init__(
+        self,
+        mom: float = 0.9,
+        thresh: float = 0.5,
+        min_max: bool = False,
+        mean: bool = False,
+        init: bool = False,
+    ) -> None:
+        self.mom, self.thresh = bounded(mom, "mom", 0, 1), bounded(thresh, "thresh", 0)
+        self.min_max, self.mean = flag(min_max, "min_max"), flag(mean, "mean")
+        self.init = flag(init, "init")
+
+    def initial_state(self, parameters: int) -> State:
+        return {"value": zeros() + (not self.init)}
+
+    def decide(self, state: State, norm: Tensor, norms: Tensor | None) -> Decision:
+        value = torch.where(state["value"] > 0, state["value"], norm)  # 0 could never grow
+        seen = norm.minimum(value * (1 + self.thresh))
+        if self.min_max:
+            seen = seen.maximum(value * (1 - self.thresh))
+        value = value.lerp(seen, 1 - self.mom)
+        return Decision(value if self.mean else value * (1 + self.thresh), {"value": value})
+
+
+class ZClip(Policy):
+    """Pulls a norm whose z-score is above `z_thresh` back towards the mean (arXiv 2504.02507).
+
+    `max_norm` caps the threshold, and is the threshold for the first `warmup_steps`.
+    """
+
+    def __init__(
+        self,
+        alpha: float = 0.97,
+        z_thresh: float = 2.5,
+        warmup_steps: int = 25,
+        max_norm: float = 1.0,
+    ) -> None:
+        self.alpha, self.z_thresh = bounded(alpha, "alpha", 0, 1), bounded(z_thresh, "z_thresh", 0)
+        self.warmup_steps = whole(warmup_steps, "warmup_steps", 1)
+        self.max_norm = positive(max_norm, "max_norm")
+
+    def initial_state(self, parameters: int) -> State:
+        return {"steps": zeros(), "mean": zeros(), "variance": zeros()}
+
+    def decide(self, state: State, norm: Tensor, norms: Tensor | None) -> Decision:
+        steps, mean, variance = state["steps"] + 1, state["mean"], state["variance"]
+        warming = steps <= self.warmup_steps
+        deviation = variance.sqrt()
+        z = (norm - mean) / (deviation + 1e-6)
+        spike = (z > self.z_thresh) & ~warming
+        target = torch.where(spike, mean + self.z_thresh**2 * deviation / z, norm)
+        # During the warm-up this is Welford's update of the mean and population variance.
+        rate = torch.where(warming, steps.reciprocal(), 1 - self.alpha)
+        new_mean = mean.lerp(target, rate)
+        square = (target - new_mean) * (target - torch.where(warming, mean, new_mean))
+        limit = torch.where(warming, self.max_norm, target.clamp(max=self.max_norm))
+        return Decision(
+            limit,
+            {"steps": steps, "mean": new_mean, "variance": variance.lerp(square, rate)},
+            # On most steps the threshold is the norm itself, and nothing needs to be written.
+            coefficient=torch.where(norm > limit, coefficient(norm, limit), 1.0),
+        )
