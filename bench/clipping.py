@@ -47,8 +47,8 @@ def _trial(peer: peers.Peer, rotation: Rotation, case: Case) -> Iterator[Call]:
     clips = case.norm > MAX_NORM
     if (norms[0].item() > MAX_NORM) != clips:
         raise RuntimeError(f"a norm of {norms[0].item()} does not belong to this case")
-    if clips:
-        gradients.set_norm(case.norm * case.scale)
+    if clips:  # undone by torch, so that it is not our code that the next call finds in the cache
+        torch._foreach_mul_(gradients.tensors, case.norm * case.scale / MAX_NORM)
 
 
 def _errors(present: dict[str, peers.Peer], rotation: Rotation, case: Case) -> dict[str, float]:

@@ -52,8 +52,10 @@ def build(variant: str, folder: str, architecture: str) -> ModuleType:
         ]
     )
     spec = importlib.util.spec_from_file_location(f"v{library.stem}._cuda", library)
-    assert spec
-    return importlib.util.module_from_spec(spec)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def time_variants(modules: dict[str, ModuleType]) -> None:

@@ -12,5 +12,6 @@ PYBIND11_MODULE(_C, module) {
     for (const auto* kernels : cpu::supported()) names.append(kernels->name);
     return names;
   });
+  module.def("getenv", [](const char* name) -> const char* { return std::getenv(name); });
   module.def("use_instruction_set", cpu::use_instruction_set);
 }

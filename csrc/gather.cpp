@@ -22,6 +22,7 @@ const DLPackExchangeAPI* exchange;
 PyTypeObject* tensor_type;
 PyTypeObject* parameter_type;
 PyObject* grad_name;
+PyObject* grad_property;
 
 // The rows of one device. They own nothing: the caller holds the tensors.
 struct Table {
@@ -38,6 +39,21 @@ py::bytes as_bytes(const std::vector<Row>& rows) {
 // Subclasses may redefine any operation, so only these two types reach a kernel.
 bool is_plain(PyObject* item) {
   return Py_TYPE(item) == tensor_type || Py_TYPE(item) == parameter_type;
+}
+
+// A tensor is a chain of small objects, and waiting for them is most of the cost of a long list.
+// The word after an object's header is torch's own tensor; if it were not, the hint would be idle.
+void look_ahead(PyObject* const* items, size_t at, size_t count) {
+  if (at + 16 < count) __builtin_prefetch(items[at + 16]);
+  if (at + 8 >= count || !is_plain(items[at + 8])) return;
+  const char* inner = *reinterpret_cast<const char* const*>(items[at + 8] + 1);
+  for (int line = 0; line < 3; ++line) __builtin_prefetch(inner + 64 * line);
+}
+
+PyObject* gradient_of(PyObject* tensor) {
+  if (!is_plain(tensor)) return PyObject_GetAttr(tensor, grad_name);
+  const auto type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
+  return Py_TYPE(grad_property)->tp_descr_get(grad_property, tensor, type);
 }
 
 class IdentitySet {
@@ -67,12 +83,13 @@ py::list gradients_of(const py::tuple& parameters) {
   IdentitySet seen(count);
   for (size_t i = 0; i < count; ++i) {
     PyObject* item = PyTuple_GET_ITEM(parameters.ptr(), i);
+    look_ahead(PySequence_Fast_ITEMS(parameters.ptr()), i, count);
     PyObject* gradient;
     if (!is_plain(item) && !PyObject_TypeCheck(item, tensor_type)) {
       gradient = Py_NewRef(item);
     } else if (!seen.insert(item)) {
       gradient = Py_NewRef(Py_None);
-    } else if (!(gradient = PyObject_GetAttr(item, grad_name))) {
+    } else if (!(gradient = gradient_of(item))) {
       throw py::error_already_set();
     }
     PyList_SET_ITEM(gradients.ptr(), i, gradient);
@@ -148,6 +165,7 @@ py::tuple tabulate(const py::list& tensors, std::optional<std::string_view> coun
   size_t missing = 0;
   for (uint32_t slot = 0; slot < count; ++slot) {
     PyObject* item = PyList_GET_ITEM(tensors.ptr(), slot);
+    look_ahead(PySequence_Fast_ITEMS(tensors.ptr()), slot, count);
     DLDevice device;
     Row row;
     DType dtype = DType::f32;
@@ -196,6 +214,7 @@ void bind_gather(py::module_& module) {
   if (exchange->header.version.major != DLPACK_MAJOR_VERSION) {
     throw py::import_error("this torch uses another major version of DLPack than gradnorm does");
   }
+  grad_property = py::object(tensor.attr("grad")).release().ptr();
   tensor_type = reinterpret_cast<PyTypeObject*>(tensor.release().ptr());
   parameter_type = reinterpret_cast<PyTypeObject*>(parameter.release().ptr());
   grad_name = PyUnicode_InternFromString("grad");

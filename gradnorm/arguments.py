@@ -76,7 +76,7 @@ def scalar(value: Any, name: str) -> Number:
 
 
 def threshold(value: Any, name: str) -> Number:
-    limit = scalar(value, name)
+    limit = value if type(value) is float else scalar(value, name)
     if isinstance(limit, float) and not limit >= 0:
         raise ValueError(f"{name} must be zero or more, not {limit}")
     return limit

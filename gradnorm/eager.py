@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from . import _C, arguments
 from .backends.base import Action, Write
 from .stages.apply import apply
+from .stages.direct import clip_directly
 from .stages.gather import Gathered, gather
 from .stages.join import announce_failure, join, require_order
 from .stages.measure import measure
@@ -17,18 +18,22 @@ from .stages.topology import Group
 
 
 def _gather(
-    items: tuple[Any, ...], of_parameters: bool, backend: str | None, **options: Any
+    tensors: list[Any], owners: tuple[Any, ...], backend: str | None, **options: Any
 ) -> Gathered:
-    if not of_parameters:
-        return gather(list(items), backend, **options)
-    gathered = gather(_C.gradients_of(items), backend, owners=items, **options)
-    if items and gathered.missing == len(items) and not any(map(_could_have_gradient, items)):
+    gathered = gather(tensors, backend, owners=owners, **options)
+    if owners and gathered.missing == len(owners) and not any(map(_could_have_gradient, owners)):
         warnings.warn(
             "nothing was clipped: none of these tensors has or needs a gradient. "
             "Pass the parameters, not their gradients",
             stacklevel=4,
         )
     return gathered
+
+
+def _tensors_and_owners(
+    items: tuple[Any, ...], of_parameters: bool
+) -> tuple[list[Any], tuple[Any, ...]]:
+    return (_C.gradients_of(items), items) if of_parameters else (list(items), ())
 
 
 def _could_have_gradient(item: Any) -> bool:
@@ -61,9 +66,12 @@ def clip_norm(
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
         write = not _is_unbounded(limit)
-        gathered = _gather(
-            items, of_parameters, backend, group=group, write=write, plain_torch=p <= 0
-        )
+        tensors, owners = _tensors_and_owners(items, of_parameters)
+        if group is None and dtype is None and p > 0 and not error_if_nonfinite:
+            direct = clip_directly(tensors, owners, p, limit if write else None, backend)
+            if direct is not None:
+                return direct
+        gathered = _gather(tensors, owners, backend, group=group, write=write, plain_torch=p <= 0)
         require_order(gathered, p)
         total, result, _ = measure(gathered, p)
     except Exception:
@@ -94,14 +102,16 @@ def clip_with_norm(
     norm = arguments.scalar(total_norm, "total_norm")
     if isinstance(norm, float) and norm < 0:
         raise ValueError(f"total_norm must not be negative, but is {norm}")
-    gathered = _gather(arguments.listed(given, "parameters"), of_parameters, backend, write=True)
+    items = arguments.listed(given, "parameters")
+    gathered = _gather(*_tensors_and_owners(items, of_parameters), backend, write=True)
     if not _is_unbounded(limit):
         apply(gathered, Write(Action.CLIP, norm, limit))
 
 
 def clip_value(given: Any, of_parameters: bool, value: Any, backend: str | None) -> None:
     limit = arguments.threshold(value, "clip_value")
-    gathered = _gather(arguments.listed(given, "parameters"), of_parameters, backend, write=True)
+    items = arguments.listed(given, "parameters")
+    gathered = _gather(*_tensors_and_owners(items, of_parameters), backend, write=True)
     for slot in gathered.odd:
         if gathered.tensors[slot].is_complex():
             raise TypeError(f"item {slot} is complex and has no order; clip it by norm instead")

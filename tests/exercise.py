@@ -25,22 +25,32 @@ if (device, backend) == ("cpu", "cuda"):
 torch.set_num_threads(1)  # OpenMP's own synchronisation is hidden from ThreadSanitizer
 torch.manual_seed(0)
 
+
+def placed(tensor, offset=0):
+    return torch.cat([tensor.new_zeros(offset), tensor]).to(device)[offset:]
+
+
 edges = [
-    oracle.randn(size, dtype, device, offset)
+    (oracle.randn(size, dtype), offset)
     for dtype in oracle.DTYPES
     for size, offset in ((1, 0), (37, 1), (oracle.CHUNK_BYTES // dtype.itemsize + 3, 0), (5000, 3))
 ]
-edges += [torch.zeros(9, device=device), torch.full((9,), 1e-30, device=device)]
-many = [oracle.randn(3, device=device) for _ in range(170 if device == "cpu" else 1400)]
-for tensors, orders in ((edges, (1, 2, 3, math.inf)), (many, (2,))):
+edges += [(torch.zeros(9), 0), (torch.full((9,), 1e-30), 0)]
+many = torch.randn(170 if device == "cpu" else 1400, 3)  # more than the smaller launch takes
+for hosts, tensors, orders in (
+    ([tensor for tensor, _ in edges], [placed(*edge) for edge in edges], (1, 2, 3, math.inf)),
+    (list(many), list(many.to(device, copy=True)), (2,)),
+):
     for p in orders:
         total, _, norms = measure(gather(tensors, backend), p, per_tensor=True)
-        oracle.assert_norm(total, oracle.norm(tensors, p), p)
-        oracle.assert_norm(norms[2], oracle.norm(tensors[2:3], p), p)
-    halves = torch.full((len(tensors),), 0.5, dtype=torch.float64, device=device)
-    apply(gather(tensors, backend, write=True), Write(Action.SCALE_EACH, halves))
-    gradnorm.clip_grad_norm_(oracle.holding(*tensors), 10, backend=backend)
-    gradnorm.clip_grad_value_(oracle.holding(*tensors), 0.01, backend=backend)
-    raw = [*tensors, torch.arange(14, dtype=torch.uint8, device=device)[1:]]
-    assert torch.equal(fingerprints(raw, backend), fingerprints(raw, "torch"))
+        oracle.assert_norm(total, oracle.norm(hosts, p), p)
+        oracle.assert_norm(norms[2], oracle.norm(hosts[2:3], p), p)
+    raw = torch.arange(13, dtype=torch.uint8)
+    prints = fingerprints([*tensors, placed(raw, 1)], backend)
+    assert torch.equal(prints.cpu(), fingerprints([*hosts, raw], "cpu"))
+    halves = placed(torch.full((len(tensors),), 0.5, dtype=torch.float64))
+    gathered = gather(tensors, backend, write=True)
+    for write in (Action.SCALE_EACH, halves), (Action.CLIP, total, 1.0), (Action.CLAMP, 0.0, 2**-9):
+        apply(gathered, Write(*write))
+    assert gradnorm.get_total_norm(tensors, "inf", backend=backend) == 2**-9
 print("exercised")

@@ -4,6 +4,7 @@ import math
 
 import oracle
 import pytest
+import shim
 import torch
 from oracle import DTYPES, ORDERS, assert_norm, assert_scaled, copies, holding, randn, same_bits
 
@@ -74,9 +75,7 @@ def test_high_order_is_clipped_not_zeroed(device):
     clip_and_compare(oracle.worked_example(device), 1, 100)
 
 
-def test_nothing_is_written_without_need(device, target):
-    if target == "torch-gpu":
-        pytest.skip("plain torch cannot skip a write without a sync")
+def test_nothing_is_written_without_need(device):
     signalling = torch.tensor(
         [0x7F800001], dtype=torch.int32, device=device
     )  # any product quiets it
@@ -202,3 +201,11 @@ def test_versions_go_up_and_storage_stays(device):
         clip(holding(*gradients), 0.01)
         assert all(g._version > version for g, version in zip(gradients, versions))
     assert [gradient.data_ptr() for gradient in gradients] == addresses
+
+
+@pytest.mark.parametrize("target", ["cuda-shim"])
+def test_three_launches_on_the_tensors_device(device):
+    kernels = shim.kernels()
+    before = kernels.launches()
+    clip_grad_norm_(holding(*torch.ones(1000, 2)), 100)
+    assert (kernels.launches() - before, kernels.current_device()) == (3, 0)

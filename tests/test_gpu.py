@@ -153,7 +153,7 @@ def test_a_fused_step_skips_without_a_sync(device, policy):
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     clipper, scaler = gradnorm.Clipper(model, policy, per_parameter=True), torch.amp.GradScaler()
     weights = []
-    for value in [1, math.nan, 1] * 7:
+    for value in [1.0, math.nan, 1.0] * 7:
         with no_sync():
             optimizer.zero_grad()
             scaler.scale(model(torch.full((8,), value, device=device)).sum()).backward()

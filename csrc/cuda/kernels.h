@@ -3,9 +3,17 @@
 
 #include <cuda_runtime.h>
 
+#include <stdexcept>
+#include <string>
+
 #include "../arithmetic.h"
 
 namespace gradnorm::cuda {
+
+inline void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
+}
 
 void measure(Rows table, double p, Norms out, cudaStream_t stream);
 void apply(Rows table, Write write, cudaStream_t stream);

@@ -3,8 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <stdexcept>
-#include <string>
 
 #include "kernels.h"
 
@@ -37,11 +35,6 @@ struct Batch {
   uint32_t first_chunk, end_chunk;
   Row rows[Capacity];
 };
-
-inline void check(cudaError_t status) {
-  if (status == cudaSuccess) return;
-  throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
-}
 
 // Every launch goes through here, and the tests put a host version in its place.
 template <class... Arguments>

@@ -48,6 +48,9 @@ class Kernels(Protocol):
 
     def apply(self, table: Table, write: Write) -> None: ...
 
+    def clip(self, table: Table, p: float, limit: Tensor | float | None) -> Tensor:
+        """`measure` and, with a limit, `apply`, sharing their set-up. Returns the rounded norm."""
+
     def fingerprint(self, table: Table, out: Tensor) -> None:
         """Add each row's fingerprint to its slot of the int64 tensor `out`."""
 
@@ -56,6 +59,15 @@ class Kernels(Protocol):
 def device_of(index: int) -> torch.device:
     """The device of a table, from its index."""
     return torch.device("cpu") if index < 0 else torch.device("cuda", index)
+
+
+@cache
+def blanks(index: int) -> tuple[Tensor, Tensor]:
+    """An fp32 and a float64 scalar on a table's device, for empty_like: it is the fastest."""
+    device = device_of(index)
+    return torch.empty((), dtype=torch.float32, device=device), torch.empty(
+        (), dtype=torch.float64, device=device
+    )
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:

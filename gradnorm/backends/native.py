@@ -3,12 +3,15 @@
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._C import Table
-from .base import Write
+from .base import Action, Write, blanks
+
+_CLIP = int(Action.CLIP)
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -16,32 +19,48 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _scalar(number: Tensor | float) -> tuple[int, bool, float]:
-    if isinstance(number, Tensor):
-        return number.data_ptr(), number.dtype is torch.float64, 0.0
-    return 0, False, number
+    if isinstance(number, float):
+        return 0, False, number
+    return number.data_ptr(), number.dtype is torch.float64, 0.0
 
 
 class _Native:
+    """The layout of the scratch memory is in csrc/bind_kernels.h."""
+
     module: ModuleType
 
-    def call(self, name: str, table: Table, *arguments: object) -> None:
+    def context(self, table: Table) -> Any:
         raise NotImplementedError
 
     def measure(
         self, table: Table, p: float, total: Tensor, norms: Tensor | None, rounded: Tensor | None
     ) -> None:
-        # The layout is in csrc/bind_kernels.h.
-        scratch = total.new_empty(
-            table.chunks if norms is None else 2 * table.chunks + 3 * len(table)
-        )
+        size = table.chunks if norms is None else 2 * table.chunks + 3 * len(table)
+        scratch = total.new_empty(size)
         addresses = total.data_ptr(), scratch.data_ptr(), _address(norms), _address(rounded)
-        self.call("measure", table, p, *addresses)
+        self.module.measure(table.rows(), p, *addresses, self.context(table))
 
     def apply(self, table: Table, write: Write) -> None:
-        self.call("apply", table, write.action, _scalar(write.value), _scalar(write.limit))
+        action, value, limit = write
+        self.module.apply(table.rows(), action, _scalar(value), _scalar(limit), self.context(table))
+
+    def clip(self, table: Table, p: float, limit: Tensor | float | None) -> Tensor:
+        wide, context = table.wide, self.context(table)
+        single, double = blanks(table.index)
+        norm, scratch = (
+            torch.empty_like(double if wide else single),
+            double.new_empty(table.chunks + 1),
+        )
+        at = scratch.data_ptr()
+        total, rounded = (norm.data_ptr(), 0) if wide else (at, norm.data_ptr())
+        self.module.measure(table.rows(), p, total, at + 8, 0, rounded, context)
+        if limit is not None:  # a GPU is already reading while the overlap is worked out
+            rows = table.disjoint().rows()
+            self.module.apply(rows, _CLIP, (total, True, 0.0), _scalar(limit), context)
+        return norm
 
     def fingerprint(self, table: Table, out: Tensor) -> None:
-        self.call("fingerprint", table, out.data_ptr())
+        self.module.fingerprint(table.rows(), out.data_ptr(), self.context(table))
 
 
 class CpuKernels(_Native):
@@ -50,8 +69,8 @@ class CpuKernels(_Native):
     def why_not(self, device: torch.device) -> str | None:
         return None if device.type == "cpu" else "it takes CPU tensors only"
 
-    def call(self, name: str, table: Table, *arguments: object) -> None:
-        getattr(self.module, name)(table.rows(), *arguments, torch.get_num_threads())
+    def context(self, table: Table) -> int:
+        return torch.get_num_threads()
 
 
 class CudaKernels(_Native):
@@ -64,12 +83,10 @@ class CudaKernels(_Native):
             return "torch sees no CUDA device"
         self.module = import_module("gradnorm._cuda")
         try:
-            with torch.cuda.device(device):
-                self.module.probe()
+            self.module.probe(torch.cuda.current_device() if device.index is None else device.index)
         except RuntimeError as error:
             return f"{error} (check the driver, and TORCH_CUDA_ARCH_LIST at build time)"
         return None
 
-    def call(self, name: str, table: Table, *arguments: object) -> None:
-        with torch.cuda.device(table.index):
-            getattr(self.module, name)(table.rows(), *arguments, table.stream())
+    def context(self, table: Table) -> tuple[int, int]:
+        return table.index, table.stream()

@@ -119,7 +119,11 @@ def rewrite(tensor: Tensor, action: Action, operand: Tensor) -> None:
     first = torch.where((operand < 2.0**-100) & (real is torch.float32), 2.0**-100, 1.0)
     first, second = first.to(real), (operand / first).to(real)
     for piece in _pieces(tensor):
-        piece.copy_(piece.to(real) * first * second)
+        scaled = piece.to(real) * first * second
+        # The host cannot skip a device's factor of 1, and a product would change a NaN's bits.
+        piece.copy_(
+            scaled if tensor.is_cpu else torch.where(operand == 1, piece, scaled.to(piece.dtype))
+        )
 
 
 def _signed(number: int) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._C import Table
-from .base import Write, device_of, upload
+from .base import Action, Write, blanks, device_of, upload
 
 _PROGRAMS_PER_SM = 64
 
@@ -56,28 +56,52 @@ class TritonKernels:
     def measure(
         self, table: Table, p: float, total: Tensor, norms: Tensor | None, rounded: Tensor | None
     ) -> None:
-        counted = total.new_empty(table.chunks)
-        own = None if norms is None else total.new_empty(table.chunks)
-        order = self.module.order_of(p)
         with torch.cuda.device(table.index):
-            rows = _upload(table)
-            self.module.measure_kernel[_grid(table)](
-                rows, len(table), table.chunks, _bits(p), counted, own, order, **self.module.OPTIONS
-            )
-            self.module.finish_kernel[(1 if norms is None else 1 + len(table),)](
-                rows, table.chunks, _bits(p), counted, own, total, rounded, norms, order,
-                **self.module.OPTIONS,
-            )  # fmt: skip
+            self._measure(_upload(table), table, p, total, norms, rounded)
 
     def apply(self, table: Table, write: Write) -> None:
         with torch.cuda.device(table.index):
-            self.module.apply_kernel[_grid(table)](
-                _upload(table), len(table), table.chunks, _scalar(write.value),
-                _scalar(write.limit), int(write.action), **self.module.OPTIONS,
-            )  # fmt: skip
+            self._apply(_upload(table), table, write)
+
+    def clip(self, table: Table, p: float, limit: Tensor | float | None) -> Tensor:
+        single, double = blanks(table.index)
+        total, rounded = torch.empty_like(double), None if table.wide else torch.empty_like(single)
+        with torch.cuda.device(table.index):
+            rows = _upload(table)
+            self._measure(rows, table, p, total, None, rounded)
+            if limit is not None:
+                writable = table.disjoint()
+                rows = rows if writable.rows() == table.rows() else _upload(writable)
+                self._apply(rows, writable, Write(Action.CLIP, total, limit))
+        return total if rounded is None else rounded
 
     def fingerprint(self, table: Table, out: Tensor) -> None:
         with torch.cuda.device(table.index):
             self.module.fingerprint_kernel[_grid(table)](
                 _upload(table), len(table), table.chunks, out, **self.module.OPTIONS
             )
+
+    def _measure(
+        self,
+        rows: Tensor,
+        table: Table,
+        p: float,
+        total: Tensor,
+        norms: Tensor | None,
+        rounded: Tensor | None,
+    ) -> None:
+        counted = total.new_empty(table.chunks)
+        own = None if norms is None else total.new_empty(table.chunks)
+        shared, order = (table.chunks, _bits(p), counted, own), self.module.order_of(p)
+        self.module.measure_kernel[_grid(table)](
+            rows, len(table), *shared, order, **self.module.OPTIONS
+        )
+        self.module.finish_kernel[(1 if norms is None else 1 + len(table),)](
+            rows, *shared, total, rounded, norms, order, **self.module.OPTIONS
+        )
+
+    def _apply(self, rows: Tensor, table: Table, write: Write) -> None:
+        operands = _scalar(write.value), _scalar(write.limit), int(write.action)
+        self.module.apply_kernel[_grid(table)](
+            rows, len(table), table.chunks, *operands, **self.module.OPTIONS
+        )

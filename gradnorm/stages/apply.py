@@ -3,6 +3,7 @@
 import math
 import struct
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,10 +20,13 @@ def apply(gathered: Gathered, write: Write) -> None:
             _apply_with_odd(gathered, write)
     else:
         _apply_tables(gathered, write)
-    tensors = gathered.tensors
-    increment_version([t for t in tensors if t is not None] if gathered.missing else tensors)
+    bump_versions(gathered.tensors, gathered.missing)
     if gathered.shards:
-        increment_version(gathered.shards.wrappers)
+        bump_versions(gathered.shards.wrappers, 0)
+
+
+def bump_versions(tensors: list[Any], missing: int) -> None:
+    increment_version([t for t in tensors if t is not None] if missing else tensors)
 
 
 def _apply_tables(gathered: Gathered, write: Write) -> None:

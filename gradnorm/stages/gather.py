@@ -3,7 +3,6 @@
 Every refusal happens here, before anything is written.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,7 +42,8 @@ class Gathered:
 def chosen_backend(backend: str | None) -> str:
     if backend is not None:
         return backend_name(backend)
-    return backend_name(os.environ.get("GRADNORM_BACKEND", ""), "GRADNORM_BACKEND")
+    name = _C.getenv("GRADNORM_BACKEND")  # os.environ takes ten times as long to find nothing
+    return backend_name(name, "GRADNORM_BACKEND") if name else "auto"
 
 
 def label(slot: int, names: Sequence[str] | None) -> str:

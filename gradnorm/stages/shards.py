@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -61,13 +62,17 @@ def local_of(tensor: Any) -> Tensor:
     return local.wait() if type(local) is not Tensor and hasattr(local, "wait") else local
 
 
+def has_dtensor(*lists: Sequence[Any]) -> bool:
+    DTensor = dtensor_type()
+    kinds = {*map(type, chain(*lists))} if DTensor else ()
+    return any(issubclass(kind, DTensor) for kind in kinds)
+
+
 def find_shards(tensors: Sequence[Any], owners: Sequence[Any]) -> Shards | None:
     """None without DTensors. A parameter lends its layout to a plain or missing gradient."""
-    DTensor = dtensor_type()
-    if DTensor is None or not any(
-        issubclass(kind, DTensor) for kind in {*map(type, tensors), *map(type, owners)}
-    ):
+    if not has_dtensor(tensors, owners):
         return None
+    DTensor = dtensor_type()
     out = Shards(list(tensors), [], [], [], [], False)
     known: dict[tuple[int, Any], int] = {}
     mesh = placements = None
