@@ -10,7 +10,7 @@ demo: $(VENV)/built
 	$(VENV)/bin/gradnorm
 
 test: lint
-	$(IN_VENV) OMP_NUM_THREADS=1 pytest -q -n auto --maxprocesses 8
+	$(IN_VENV) OMP_NUM_THREADS=1 pytest -q -n auto --maxprocesses 8 --dist loadgroup
 
 lint: $(VENV)/tools $(VENV)/built
 	$(VENV)/bin/ruff check .

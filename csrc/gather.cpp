@@ -41,15 +41,7 @@ bool is_plain(PyObject* item) {
   return Py_TYPE(item) == tensor_type || Py_TYPE(item) == parameter_type;
 }
 
-// A tensor is a chain of small objects, and waiting for them is most of the cost of a long list.
-// The word after an object's header is torch's own tensor; if it were not, the hint would be idle.
-void look_ahead(PyObject* const* items, size_t at, size_t count) {
-  if (at + 16 < count) __builtin_prefetch(items[at + 16]);
-  if (at + 8 >= count || !is_plain(items[at + 8])) return;
-  const char* inner = *reinterpret_cast<const char* const*>(items[at + 8] + 1);
-  for (int line = 0; line < 3; ++line) __builtin_prefetch(inner + 64 * line);
-}
-
+// Calls the property itself where it can, which saves looking it up for every tensor.
 PyObject* gradient_of(PyObject* tensor) {
   if (!is_plain(tensor)) return PyObject_GetAttr(tensor, grad_name);
   const auto type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
@@ -83,7 +75,6 @@ py::list gradients_of(const py::tuple& parameters) {
   IdentitySet seen(count);
   for (size_t i = 0; i < count; ++i) {
     PyObject* item = PyTuple_GET_ITEM(parameters.ptr(), i);
-    look_ahead(PySequence_Fast_ITEMS(parameters.ptr()), i, count);
     PyObject* gradient;
     if (!is_plain(item) && !PyObject_TypeCheck(item, tensor_type)) {
       gradient = Py_NewRef(item);
@@ -165,7 +156,6 @@ py::tuple tabulate(const py::list& tensors, std::optional<std::string_view> coun
   size_t missing = 0;
   for (uint32_t slot = 0; slot < count; ++slot) {
     PyObject* item = PyList_GET_ITEM(tensors.ptr(), slot);
-    look_ahead(PySequence_Fast_ITEMS(tensors.ptr()), slot, count);
     DLDevice device;
     Row row;
     DType dtype = DType::f32;

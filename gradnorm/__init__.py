@@ -9,7 +9,7 @@ if find_spec("gradnorm._C") is None:
         "folder, or build in place with `pip install -e .`."
     )
 
-from . import policies
+from . import checks, policies
 from .backends import available_backends
 from .clipper import Clipper
 from .functional import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
@@ -26,5 +26,6 @@ __all__ = [
     "clip_grad_value_",
     "clip_grads_with_norm_",
     "get_total_norm",
+    "checks",
     "policies",
 ]

@@ -1,8 +1,10 @@
 """The `device` fixture runs a test once on every backend, through the public API."""
 
+import inspect
 import os
 import shutil
 
+import cluster
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -68,3 +70,17 @@ def device(target, monkeypatch):
     yield torch.device("cuda:0" if variant == "gpu" else "cpu")
     _C.use_instruction_set(_C.instruction_sets()[0])
     kernels_for.cache_clear()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """The body of a test that takes `ranks` runs in each of that many real processes."""
+    if "ranks" not in pyfuncitem.funcargs:
+        return None
+    wanted = inspect.signature(pyfuncitem.function).parameters
+    cluster.run(pyfuncitem.function, **{name: pyfuncitem.funcargs[name] for name in wanted})
+    return True
+
+
+def pytest_sessionfinish():
+    cluster.stop()

@@ -32,7 +32,7 @@ TORCH_CUDA_ARCH_LIST=${capability:-9.0} step build 150 \
 
 # These steps time nothing, so they share the GPU. PYTHONSAFEPATH keeps the sources off the path.
 if wanted tests; then
-  PYTHONSAFEPATH=1 OMP_NUM_THREADS=2 step tests 200 $python -m pytest -q -m gpu -n 6 --tb=short &
+  PYTHONSAFEPATH=1 OMP_NUM_THREADS=2 step tests 200 $python -m pytest -q -m gpu -n 6 --dist loadgroup --tb=short &
 fi
 if wanted sanitize && [[ $capability ]]; then
   for run in memcheck:cuda racecheck:cuda synccheck:cuda initcheck:cuda memcheck:triton; do

@@ -1,4 +1,4 @@
-"""MasterGrads in one process. tests/ranks has it under DDP."""
+"""MasterGrads in one process. test_master_ddp.py has it under DDP."""
 
 import copy
 import gc

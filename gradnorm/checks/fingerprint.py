@@ -19,8 +19,8 @@ def _row_major(tensor: Tensor) -> Tensor:
 
 
 def fingerprints(tensors: Sequence[Tensor], backend: str) -> Tensor:
-    """One int64 for each tensor, on the first one's device."""
-    device = tensors[0].device if tensors else CPU
+    """One int64 for each tensor, on an accelerator if any of them is."""
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), CPU)
     # The table cannot tell that a view is lazily negated or conjugated.
     tensors = [_row_major(t) if t.is_neg() or t.is_conj() else t for t in tensors]
     tables, odd, _ = _C.tabulate(tensors, None, True)

@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
 )
 
 from .. import checkpoint
+from ..stages.shards import unwrapped
 from ..stepping import parameters_of
 from .reducer import around_accumulation, take_over
 
@@ -174,7 +175,8 @@ def _around_step(before: bool, optimizer: Optimizer, *_: object) -> None:
     ]
     if not before and pairs:
         with torch.no_grad():
-            torch._foreach_copy_([pair.half for pair in pairs], [pair.master for pair in pairs])
+            halves, weights = [pair.half for pair in pairs], [pair.master for pair in pairs]
+            torch._foreach_copy_(unwrapped(halves), unwrapped(weights))
     for pair in pairs:
         if before:
             pair.share_gradient()

@@ -62,6 +62,12 @@ def local_of(tensor: Any) -> Tensor:
     return local.wait() if type(local) is not Tensor and hasattr(local, "wait") else local
 
 
+def unwrapped(tensors: Sequence[Any]) -> list[Any]:
+    """The tensors, with the local one in place of each DTensor."""
+    DTensor = dtensor_type() or ()
+    return [local_of(tensor) if isinstance(tensor, DTensor) else tensor for tensor in tensors]
+
+
 def has_dtensor(*lists: Sequence[Any]) -> bool:
     DTensor = dtensor_type()
     kinds = {*map(type, chain(*lists))} if DTensor else ()

@@ -1,0 +1,102 @@
+"""MasterGrads under DistributedDataParallel and tensor parallelism."""
+
+import contextlib
+
+import pytest
+import torch
+from cluster import assert_same_everywhere, collectives, grid, on
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from gradnorm import Clipper, MasterGrads
+
+
+class Model(nn.Module):
+    def __init__(self, device, reentrant):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.twice, self.rare, self.never = (
+            nn.Linear(8, 8).bfloat16() for _ in range(4)
+        )
+        self.gain, self.reentrant = nn.Parameter(torch.ones(8)), reentrant
+        self.to(device)
+
+    def forward(self, seed):
+        x = torch.randn(4, 8, generator=torch.Generator().manual_seed(seed))
+        x = self.first(x.to(self.first.weight)) * self.gain
+        x = self.rare(x.bfloat16()) if seed % 10 == 0 else x.bfloat16()  # on rank 0 alone
+        for _ in range(2):
+            x = checkpoint(self.twice, x, use_reentrant=self.reentrant)
+        return {"loss": x.float().square().mean()}
+
+
+@on(2)
+@pytest.mark.parametrize("wrap_first", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_ddp_averages_in_fp32(ranks, wrap_first, reentrant):
+    model, single = Model(ranks.device, reentrant), Model(ranks.device, reentrant)
+    masters = None if wrap_first else MasterGrads(model)
+    ddp = DistributedDataParallel(model, bucket_cap_mb=2e-4)
+    masters, alone = masters or MasterGrads(ddp), MasterGrads(single)
+    optimizer = torch.optim.AdamW(masters.parameters(), 1e-2)
+    clipper = Clipper(masters, "inf")
+    for step in range(3):
+        optimizer.zero_grad(), alone.zero_grad()
+        single.load_state_dict(model.state_dict())
+        for micro in range(3):
+            with contextlib.nullcontext() if micro == 2 else ddp.no_sync():
+                ddp(100 * step + 10 * micro + ranks.rank)["loss"].backward()
+            for rank in range(ranks.world):
+                single(100 * step + 10 * micro + rank)["loss"].backward()
+        for ours, theirs in zip(masters.parameters(), alone.parameters()):
+            expected = None if theirs.grad is None else theirs.grad / ranks.world
+            torch.testing.assert_close(ours.grad, expected, rtol=1e-6, atol=1e-7)  # bf16: 4e-3
+        assert model.never.weight.grad is None and model.rare.weight.grad is not None
+        clipper.step(optimizer)
+        assert_same_everywhere([p.tolist() for p in [*masters.parameters(), *model.parameters()]])
+    assert "first.weight" in masters.state_dict()["weights"]
+
+
+@on(2)
+def test_buckets_leave_during_backward_and_not_under_no_sync(ranks):
+    model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(4))).to(
+        ranks.device, torch.bfloat16
+    )
+    ddp, x = DistributedDataParallel(model, bucket_cap_mb=2e-4), torch.ones(8).to(model[0].weight)
+    MasterGrads(ddp)
+    early = []
+    model[0].weight.register_hook(lambda _: early.append(len(seen)))
+    with collectives() as seen:
+        with ddp.no_sync():
+            ddp(x).sum().backward()
+        ddp(x).sum().backward()
+    assert (early, len(seen)) == ([0, 3], 4)
+
+
+@on(2)
+def test_tensor_parallel_parameters(ranks):
+    model = nn.Linear(4, 8).to(ranks.device, torch.bfloat16)
+    masters = MasterGrads(parallelize_module(model, grid(ranks, "tp"), ColwiseParallel()))
+    before = model.bias.full_tensor().float()
+    model(torch.zeros(1, 4, dtype=torch.bfloat16, device=ranks.device)).sum().backward()
+    report = Clipper(masters, 9).step(torch.optim.SGD(masters.parameters(), 1))
+    assert report.total_norm.item() == pytest.approx(8**0.5)
+    assert torch.equal(model.bias.full_tensor(), (before - 1).bfloat16())
+
+
+@on(2, nccl=False)
+def test_what_cannot_be_combined_is_refused(ranks):
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+    hooked, later = (DistributedDataParallel(nn.Linear(2, 2).bfloat16()) for _ in range(2))
+    hooked.register_comm_hook(None, allreduce_hook)
+    with pytest.raises(ValueError, match="communication hook"):
+        MasterGrads(hooked)
+    MasterGrads(later)
+    with pytest.raises(AttributeError, match="communication hook"):
+        later.register_comm_hook(None, allreduce_hook)
+    with pytest.raises(ValueError, match="FSDP"):
+        MasterGrads(fully_shard(nn.Linear(2, 2), mesh=grid(ranks, "dp")))
