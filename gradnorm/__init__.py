@@ -22,10 +22,10 @@ __all__ = [
     "MasterGrads",
     "Report",
     "available_backends",
+    "checks",
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",
     "get_total_norm",
-    "checks",
     "policies",
 ]

@@ -11,7 +11,7 @@ from ..backends.base import device_of, move
 from ..stages.gather import CPU
 
 
-def _row_major(tensor: Tensor) -> Tensor:
+def row_major(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     if tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
@@ -22,7 +22,7 @@ def fingerprints(tensors: Sequence[Tensor], backend: str) -> Tensor:
     """One int64 for each tensor, on an accelerator if any of them is."""
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), CPU)
     # The table cannot tell that a view is lazily negated or conjugated.
-    tensors = [_row_major(t) if t.is_neg() or t.is_conj() else t for t in tensors]
+    tensors = [row_major(t) if t.is_neg() or t.is_conj() else t for t in tensors]
     tables, odd, _ = _C.tabulate(tensors, None, True)
     out = torch.zeros(len(tensors), dtype=torch.int64, device=device)
     for table in filter(len, tables):
@@ -35,7 +35,7 @@ def fingerprints(tensors: Sequence[Tensor], backend: str) -> Tensor:
         else:
             odd += table.slots()
     for slot in odd:  # one copy at a time
-        copy = _row_major(tensors[slot])
+        copy = row_major(tensors[slot])
         tables, _, _ = _C.tabulate([copy], None, True)
         if tables and kernels_for(backend, copy.device):
             out[slot] = move(fingerprints([copy], backend)[0], device)

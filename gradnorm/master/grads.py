@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
 
 from .. import checkpoint
 from ..stages.shards import unwrapped
+from ..stages.topology import Group
 from ..stepping import parameters_of
 from .reducer import around_accumulation, take_over
 
@@ -65,7 +66,7 @@ class MasterGrads:
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"MasterGrads takes a module, not {type(model).__name__}")
-        wrapped = [m for m in model.modules() if isinstance(m, DistributedDataParallel)]
+        wrapped = _wrappers_in(model)
         inner = wrapped[0].module if wrapped else model
         if inner in _by_model:
             raise ValueError("this model already has MasterGrads; use the same one")
@@ -95,7 +96,7 @@ class MasterGrads:
             unwrapped.get(id(pair.half), name): pair for name, pair in self._pairs.items()
         }
         self._by_half = {id(pair.half): pair for pair in self._pairs.values()}
-        self._backward = -1
+        self._group, self._backward = data_parallel_group(model), -1
         for pair in self._pairs.values():
             around_accumulation(inner, pair.half, self._before_accumulating, pair.share_gradient)
         _by_model[inner] = self
@@ -134,6 +135,13 @@ class MasterGrads:
         for pair in self._pairs.values():
             pair.share_gradient()
 
+    def _counterparts(self, named: Mapping[str, Tensor]) -> dict[str, Tensor | None]:
+        """For a half-precision parameter its master, and the reverse."""
+        other: dict[int, Tensor] = {}
+        for pair in self._pairs.values():
+            other |= {id(pair.half): pair.master, id(pair.master): pair.half}
+        return {name: other.get(id(tensor)) for name, tensor in named.items()}
+
     def _set_grad(self, parameter: nn.Parameter, gradient: Tensor | None) -> None:
         parameter.grad = gradient
         if pair := self._by_half.get(id(parameter)):
@@ -148,8 +156,22 @@ class MasterGrads:
 
 def masters_of(model: Any) -> MasterGrads | None:
     """The MasterGrads of a module, under any wrappers."""
+    if isinstance(model, MasterGrads):
+        return model
     modules = model.modules() if _by_model and isinstance(model, nn.Module) else ()
     return next((_by_model[module] for module in modules if module in _by_model), None)
+
+
+def data_parallel_group(model: Any) -> Group:
+    """The group of the DDP in a module, or of the one that MasterGrads was given."""
+    if isinstance(model, MasterGrads):
+        return model._group
+    return next((ddp.process_group for ddp in _wrappers_in(model)), None)
+
+
+def _wrappers_in(model: Any) -> list[DistributedDataParallel]:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    return [module for module in modules if isinstance(module, DistributedDataParallel)]
 
 
 def _before_forward(model: nn.Module, _: object) -> None:

@@ -1,0 +1,92 @@
+"""The checks that one rank can make alone. None waits for the device unless it has failed."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..stages.gather import gather
+from ..stages.measure import measure
+from ..stages.shards import unwrapped
+from ..survey import GradOf, gradients_of
+
+Named = dict[str, Any]
+
+
+class Probe(NamedTuple):
+    failed: Tensor | bool
+    explain: Callable[[], list[tuple[str, str]]]  # each name at fault, and what is wrong with it
+
+
+def known(faults: list[tuple[str, str]]) -> Probe:
+    return Probe(bool(faults), lambda: faults)
+
+
+def gradients(named: Named, grad_of: GradOf | None) -> Named:
+    """By name, with None for a missing one. A tensor that is no parameter stands for itself."""
+    found = zip(named.items(), gradients_of(named, grad_of))
+    return {
+        name: owner
+        if gradient is None
+        and not (grad_of or owner.requires_grad or isinstance(owner, nn.Parameter))
+        else gradient
+        for (name, owner), gradient in found
+    }
+
+
+def _by_peak(tensors: Named, is_bad: Callable[[Any], Any], text: Callable[[float], str]) -> Probe:
+    names = list(tensors)
+    gathered = gather(unwrapped(list(tensors.values())), None, names=names)
+    peak, _, peaks = measure(gathered, math.inf, per_tensor=True)
+    assert peaks is not None
+    return Probe(
+        is_bad(peak),
+        lambda: [
+            (names[at], text(peaks[at].item())) for at in is_bad(peaks).nonzero()[:, 0].tolist()
+        ],
+    )
+
+
+def finite(named: Named, grad_of: GradOf | None) -> Probe:
+    return _by_peak(
+        gradients(named, grad_of),
+        lambda peak: ~(peak < math.inf),
+        lambda peak: f"has {'NaN' if math.isnan(peak) else 'inf'} in its gradient",
+    )
+
+
+def zeroed(named: Named, grad_of: GradOf | None) -> Iterator[Probe]:
+    for source, what in {grad_of: "accumulator", None: "gradient"}.items():
+        yield _by_peak(
+            gradients(named, source),
+            lambda peak: peak != 0,
+            f"has a stale {what}, with values up to {{:.3g}}".format,
+        )
+
+
+def have_grads(named: Named, grad_of: GradOf | None) -> Probe:
+    trainable = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
+    found = zip(trainable, gradients_of(trainable, grad_of))
+    return known([(name, "has no gradient") for name, gradient in found if gradient is None])
+
+
+def learning_rates(optimizer: Optimizer, scheduler: Any) -> Iterator[Probe]:
+    rates, groups = scheduler.get_last_lr(), optimizer.param_groups
+    if len(rates) != len(groups):
+        text = f"has {len(groups)} parameter groups, but the scheduler knows {len(rates)}"
+        yield known([("optimizer", text)])
+    for at, (group, rate) in enumerate(zip(groups, rates)):
+        yield _rate(f"parameter group {at}", group["lr"], rate)
+
+
+def _rate(name: str, actual: Tensor | float, wanted: Tensor | float) -> Probe:
+    differs = actual != wanted
+    return Probe(
+        torch.any(differs) if isinstance(differs, Tensor) else bool(differs),
+        lambda: [
+            (name, f"has the learning rate {float(actual)}, and the scheduler {float(wanted)}")
+        ],
+    )
