@@ -4,13 +4,19 @@ VENV := .venv
 NATIVE = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 IN_VENV := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test test-trainers lint gpu-check
 
 demo: $(VENV)/built
 	$(VENV)/bin/gradnorm
 
 test: lint
 	$(IN_VENV) OMP_NUM_THREADS=1 pytest -q -n auto --maxprocesses 8 --dist loadgroup
+
+# These trainers pin or build much that their clipping does not need, so they come without it.
+test-trainers: $(VENV)/tools $(VENV)/built
+	$(IN_VENV) DS_BUILD_OPS=0 pip install -q --upgrade --no-deps --no-build-isolation \
+		--target build/trainers -r tests/trainers.txt
+	$(IN_VENV) PYTHONPATH="$(CURDIR)/build/trainers:$$PYTHONPATH" pytest -q -rs tests/test_replacements.py
 
 lint: $(VENV)/tools $(VENV)/built
 	$(VENV)/bin/ruff check .

@@ -14,12 +14,12 @@ from setuptools.command.build_ext import build_ext
 
 DEFAULT_ARCHITECTURES = ("80", "90", "100", "120")  # each also runs on its later minor versions
 NAMED_ARCHITECTURES = {
-    "volta": "7.0+PTX",
-    "turing": "7.5+PTX",
-    "ampere": "8.0 8.6+PTX",
-    "ada": "8.9+PTX",
-    "hopper": "9.0+PTX",
-    "blackwell": "10.0 12.0+PTX",
+    "volta": "7.0+ptx",
+    "turing": "7.5+ptx",
+    "ampere": "8.0 8.6+ptx",
+    "ada": "8.9+ptx",
+    "hopper": "9.0+ptx",
+    "blackwell": "10.0 12.0+ptx",
 }
 
 

@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 import gradnorm
 
-from . import ROOT, clipping, report
+from . import ROOT, clipping, plots, ranks, report, training
 from .bandwidth import bandwidth
 from .workloads import DTYPES, MODELS
 
@@ -26,7 +27,10 @@ SUITES = {
     "small": clipping.small,
     "counts": clipping.counts,
     "sizes": clipping.sizes,
+    "options": clipping.options,
+    "step": training.step,
 }
+RANK_SUITES = {"dtensor": ranks.dtensor, "checks": ranks.checks}
 
 
 def _names(parser: argparse.ArgumentParser, flag: str, options: Any, text: str) -> None:
@@ -44,13 +48,17 @@ def parse() -> argparse.Namespace:
         "--device", type=str.lower, choices=["cpu", "cuda"], help="default: the GPU if there is one"
     )
     parser.add_argument("--seconds", type=float, help="time for each race")
-    _names(parser, "--suites", SUITES, "default: all that fit the number of ranks")
+    _names(parser, "--suites", SUITES | RANK_SUITES, "the last two are the default under torchrun")
     _names(parser, "--workloads", MODELS, "for the models suite")
     _names(parser, "--dtypes", DTYPES, "for the models suite")
     _names(parser, "--compile", MODELS, "workloads on which torch.compile races too")
     arguments = parser.parse_args()
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no CUDA device")
+    launched = dist.is_torchelastic_launched()
+    arguments.suites = arguments.suites or list(RANK_SUITES if launched else SUITES)
+    if not launched and (wanted := RANK_SUITES.keys() & set(arguments.suites)):
+        parser.error(f"run {' and '.join(sorted(wanted))} under torchrun")
     return arguments
 
 
@@ -77,12 +85,16 @@ def environment(settings: clipping.Settings) -> dict[str, Any]:
 
 
 def main() -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler would log every start and stop
     arguments = parse()
     quick = arguments.quick
     device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
+    if dist.is_torchelastic_launched():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    speaks = os.environ.get("RANK", "0") == "0"
     torch.manual_seed(0)
     settings = clipping.Settings(
         device,
@@ -94,13 +106,21 @@ def main() -> None:
         bandwidth(device),
     )
     rows, start = [], time.monotonic()
-    for suite in arguments.suites or SUITES:
+    for suite in arguments.suites:
         races = groupby(
-            SUITES[suite](settings), lambda row: (row["workload"], row["dtype"], row["case"])
+            (SUITES | RANK_SUITES)[suite](settings),
+            lambda row: (row["workload"], row["dtype"], row["case"]),
         )
         for key, raced in races:
             rows += [{"suite": suite} | row for row in raced]
-            print(f"[{time.monotonic() - start:4.0f} s] {suite}:", ", ".join(key), file=sys.stderr)
+            if speaks:
+                print(
+                    f"[{time.monotonic() - start:4.0f} s] {suite}:", ", ".join(key), file=sys.stderr
+                )
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    if not speaks:
+        return
     results = {"environment": environment(settings), "rows": rows}
     print(report.summary(results))
     if arguments.out:
@@ -109,6 +129,7 @@ def main() -> None:
         text = f'{{"environment": {json.dumps(results["environment"])},\n"rows": [\n{lines}\n]}}\n'
         (arguments.out / "results.json").write_text(text, "utf-8")
         (arguments.out / "results.md").write_text(report.markdown(results), "utf-8")
+        plots.save(results, arguments.out)
 
 
 if __name__ == "__main__":

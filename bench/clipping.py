@@ -37,6 +37,8 @@ CASES = {
     "norm": Case(peers.norm_peers, MAX_NORM / 2, 1),
     "no clip": Case(peers.clip_peers, MAX_NORM / 2, 1),
     "clip": Case(peers.clip_peers, 2 * MAX_NORM, 3),
+    "loss scale": Case(peers.loss_scale_peers, 2 * MAX_NORM, 3, peers.LOSS_SCALE),
+    "Clipper": Case(peers.clipper_peers, MAX_NORM / 2, 1),
 }
 
 
@@ -52,7 +54,8 @@ def _trial(peer: peers.Peer, rotation: Rotation, case: Case) -> Iterator[Call]:
 
 
 def _errors(present: dict[str, peers.Peer], rotation: Rotation, case: Case) -> dict[str, float]:
-    gradients, errors = rotation.sets[0], {}
+    gradients = rotation.sets[0]
+    errors: dict[str, float] = {}
     for name, peer in present.items():
         if not errors or case.norm > MAX_NORM:
             exact = gradients.exact_norm() / case.scale
@@ -84,21 +87,23 @@ def run_list(
             gradients.set_norm(case.norm * case.scale)
         listed = case.peers(device, workload in settings.compiled)
         present = {key: peer for key, peer in listed.items() if not isinstance(peer, str)}
-        if name == "loss scale" and dtype == "fp16":
-            yield common | {"case": name, "peer": "all", "missing": "torch does not unscale fp16"}
-            continue
         trials: dict[str, Trial] = {
             key: partial(_trial, peer, rotation, case) for key, peer in present.items()
         }
         if name == "norm" and device.type == "cpu" and detailed and size >= 1 << 26:
             trials[READ] = fastest_read(size, len(rotation.sets))
-        rows = race(trials, device, settings.seconds)
+        rows = race(trials, device, settings.seconds, warm_up=len(rotation.sets))
         for key, error in _errors(present, rotation, case).items() if detailed else ():
             rows[key]["error"] = error
             if key.startswith(peers.OURS) or len(shapes) <= 2000:  # profiling more is slow
                 rows[key] |= footprint(trials[key], device)
         for key, row in rows.items():
-            speed = case.passes * size / row.get("device_us", row["wall_us"])["median"] / 1e3
+            speed = (
+                case.passes
+                * size
+                / row["device_us" if "device_us" in row else "wall_us"]["median"]
+                / 1e3
+            )
             row |= {"gb_s": round(speed, 1), "share": round(speed / settings.bandwidth, 3)}
             yield common | {"case": name, "peer": key} | row
         for key in listed.keys() - present.keys() if detailed else ():
@@ -108,7 +113,15 @@ def run_list(
 def models(settings: Settings) -> Iterator[Row]:
     for workload in settings.workloads:
         for dtype in settings.dtypes:
-            yield from run_list(settings, workload, MODELS[workload], dtype, list(CASES))
+            cases = ["norm", "no clip", "clip"]
+            if dtype == "fp32":  # a GradScaler unscales no fp16, and bf16 needs none
+                cases.append("loss scale")
+            yield from run_list(settings, workload, MODELS[workload], dtype, cases)
+
+
+def options(settings: Settings) -> Iterator[Row]:
+    workload = "ResNet-50" if settings.quick else "GPT-2"
+    yield from run_list(settings, workload, MODELS[workload], "fp32", ["Clipper"], False)
 
 
 def small(settings: Settings) -> Iterator[Row]:

@@ -4,17 +4,20 @@ from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.nn import utils
 
 import gradnorm
+from gradnorm.policies import AdaGC, AutoClip, ClipMeter, SkipSpikes, ZClip
 
 from .workloads import MAX_NORM, Gradients
 
 Peer = Callable[[Gradients], Tensor]
 Peers = dict[str, Peer | str]
+LOSS_SCALE = 4.0
 OURS, TORCH = "gradnorm", "torch"
 
 
@@ -97,3 +100,63 @@ def clip_peers(device: torch.device, compiled: bool) -> Peers:
             engine if isinstance(engine, str) else partial(_scaled, partial(_l2norm, engine))
         ),
     }
+
+
+def _prepared(make: Callable[[Gradients], Callable[[], Tensor]]) -> Peer:
+    """A peer that is set up once for each set of gradients."""
+    calls: WeakKeyDictionary[Gradients, Callable[[], Tensor]] = WeakKeyDictionary()
+
+    def peer(gradients: Gradients) -> Tensor:
+        if gradients not in calls:
+            calls[gradients] = make(gradients)
+        return calls[gradients]()
+
+    return peer
+
+
+def loss_scale_peers(device: torch.device, compiled: bool) -> Peers:
+    def ours(backend: str | None, gradients: Gradients) -> Callable[[], Tensor]:
+        clipper = gradnorm.Clipper(gradients.parameters, MAX_NORM, backend=backend)
+        scale = torch.tensor(LOSS_SCALE, device=device)
+        return lambda: clipper.clip_(scale).total_norm
+
+    def theirs(gradients: Gradients) -> Callable[[], Tensor]:
+        parameters = gradients.parameters
+        optimizer = torch.optim.SGD(parameters)
+        scaler = torch.amp.GradScaler(device.type, LOSS_SCALE, growth_interval=2**30)
+        scaler.scale(torch.ones((), device=device))
+
+        def call() -> Tensor:
+            scaler.unscale_(optimizer)
+            norm = utils.clip_grad_norm_(parameters, MAX_NORM)
+            scaler.update()
+            return norm
+
+        return call
+
+    found = {name: _prepared(partial(ours, backend)) for name, backend in _backends(device).items()}
+    return {**found, TORCH: _prepared(theirs)}
+
+
+def clipper_peers(device: torch.device, compiled: bool) -> Peers:
+    """The Clipper's options. None clips, so their cost is set against a single read."""
+
+    def make(settings: dict[str, Any], gradients: Gradients) -> Callable[[], Tensor]:
+        clipper = gradnorm.Clipper(gradients.parameters, **settings)
+        clipper.clip_(2 / 3, unscale=False)  # a larger norm, which the thresholds then stay near
+        return lambda: clipper.clip_().total_norm
+
+    rules = [
+        ClipMeter(init=True),
+        ZClip(max_norm=MAX_NORM),
+        AutoClip(100),
+        AdaGC(max_norm=MAX_NORM),
+        SkipSpikes(MAX_NORM),
+    ]
+    variants: dict[str, dict[str, Any]] = {
+        OURS: {"max_norm": MAX_NORM},
+        f"{OURS} per_parameter": {"max_norm": MAX_NORM, "per_parameter": True},
+    }
+    variants |= {f"{OURS} {type(rule).__name__}": {"max_norm": rule} for rule in rules}
+    found = {name: _prepared(partial(make, settings)) for name, settings in variants.items()}
+    return {**found, TORCH: _of_parameters(utils.clip_grad_norm_)}

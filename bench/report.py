@@ -82,6 +82,7 @@ def markdown(results: Results) -> str:
         "launches": ("Launches", ","),
         "extra_bytes": ("Extra bytes", ","),
         "error": ("Error", ".1e"),
+        "first_call_us": ("First call, µs", ","),
     }
     lines = [
         [*key, peer]

@@ -8,6 +8,7 @@ import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from types import ModuleType
 
@@ -40,13 +41,8 @@ def build(variant: str, folder: str, architecture: str) -> ModuleType:
     subprocess.check_call(
         [
             *"nvcc -std=c++20 -O3 -shared -Xcompiler -fPIC,-fvisibility=hidden".split(),
-            *[
-                f"-arch={architecture}",
-                "-o",
-                library,
-                *sources.glob("*.cu"),
-                sources / "bindings.cpp",
-            ],
+            *[f"-arch={architecture}", f"-o={library}"],
+            *map(str, [*sources.glob("*.cu"), sources / "bindings.cpp"]),
             *(f"-I{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))),
             *(f"-DGRADNORM_{setting}" for setting in variant.split()),
         ]
@@ -73,9 +69,9 @@ def time_variants(modules: dict[str, ModuleType]) -> None:
         (table,), _, _ = _C.tabulate(gradients.tensors, None, False)
         total = torch.zeros((), dtype=torch.float64, device=device)
         operations = {
-            "norm": lambda k, table=table, total=total: k.measure(table, 2.0, total, None, None),
-            "scale": lambda k, table=table: k.apply(table, Write(Action.SCALE, -1.0)),
-            "idle": lambda k, table=table: k.apply(table, Write(Action.SCALE, 1.0)),
+            "norm": methodcaller("measure", table, 2.0, total, None, None),
+            "scale": methodcaller("apply", table, Write(Action.SCALE, -1.0)),
+            "idle": methodcaller("apply", table, Write(Action.SCALE, 1.0)),
         }
         for operation, call in operations.items():
             trials = {}

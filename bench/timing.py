@@ -52,11 +52,16 @@ def _spread(seconds: list[float]) -> dict[str, float]:
 
 
 def race(
-    trials: dict[str, Trial], device: torch.device, seconds: float, together: bool = False
+    trials: dict[str, Trial],
+    device: torch.device,
+    seconds: float,
+    together: bool = False,
+    warm_up: int = 1,
 ) -> dict[str, Row]:
     """Wall, host and device microseconds. `together` keeps the ranks in step."""
     for trial in trials.values():
-        _wall_and_host(trial, device)
+        for _ in range(warm_up):
+            _wall_and_host(trial, device)
     start = time.perf_counter()
     for trial in trials.values():
         _wall_and_host(trial, device)

@@ -53,7 +53,7 @@ def shard(shapes: Shapes, parts: int) -> Shapes:
 
 
 def lora(rank: int = 16) -> Shapes:
-    return 32 * [s for rows, columns in _LLAMA_PROJECTIONS for s in ((rank, columns), (rows, rank))]
+    return [s for rows, columns in 32 * _LLAMA_PROJECTIONS for s in ((rank, columns), (rows, rank))]
 
 
 def experts() -> Shapes:

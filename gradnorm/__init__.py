@@ -9,12 +9,13 @@ if find_spec("gradnorm._C") is None:
         "folder, or build in place with `pip install -e .`."
     )
 
-from . import checks, policies
+from . import checks, integrations, policies
 from .backends import available_backends
 from .clipper import Clipper
 from .functional import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 from .master import MasterGrads
 from .report import Report
+from .routing import install, uninstall
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,5 +28,8 @@ __all__ = [
     "clip_grad_value_",
     "clip_grads_with_norm_",
     "get_total_norm",
+    "install",
+    "integrations",
     "policies",
+    "uninstall",
 ]

@@ -46,8 +46,10 @@ def _difference(saved: Any, own: Any, path: str) -> str | None:
         have, want = (f"{t.dtype} {list(t.shape)}" for t in (saved, own))
         return None if have == want else f"{path} is {have}, not {want}"
     if isinstance(own, list) and isinstance(saved, list) and saved != own:
-        have, want = next(pair for pair in zip([*saved, None], [*own, None]) if pair[0] != pair[1])
-        return f"{path} has {have!r} in place of {want!r}"
+        found, wanted = next(
+            pair for pair in zip([*saved, None], [*own, None]) if pair[0] != pair[1]
+        )
+        return f"{path} has {found!r} in place of {wanted!r}"
     return (
         None if type(saved) is type(own) and saved == own else f"{path} is {saved!r}, not {own!r}"
     )

@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.amp import GradScaler
+from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
 from . import arguments, checkpoint, stepping
@@ -112,6 +114,8 @@ class Clipper:
         With `loss_scale` the norm is that of the unscaled gradients, and the same write takes the
         scale off, unless `unscale` is false.
         """
+        if is_compiling():
+            return torch.compiler.disable(self.clip_)(loss_scale, unscale)
         with self._sharing_errors():
             scale = arguments.loss_scale(loss_scale)
             unscale = arguments.flag(unscale, "unscale")
@@ -134,26 +138,12 @@ class Clipper:
 
         It replaces `scaler.unscale_`, the clip and `scaler.step`. Call `scaler.update()` after it.
         """
-        with self._sharing_errors():
-            optimizers = stepping.listed_optimizers(optimizer)
-            scaling = None
-            if scaler is not None and scaler.is_enabled():
-                scaling = stepping.Scaling(scaler, optimizers)
-            scale = scaling.scale if scaling else None
-            gradients = gradients_of(self._named, self._grad_of)
-            if scale is not None and self._grad_of is None:
-                stepping.require_same_gradients(gradients, optimizers)
-            gathered = self._survey.gather(gradients)
-            if gathered.half and scale is not None and not all(map(stepping.is_fused, optimizers)):
-                raise ValueError(
-                    "fp16 gradients cannot be unscaled in place; give the optimizer the fp32 "
-                    "parameters of gradnorm.MasterGrads(model), or use a fused optimizer"
-                )
-            measured = self._survey.measure(gathered, scaling.overflows if scaling else [])
-        report = self._finish(gathered, measured, scale, not gathered.half)
-        seen = stepping.step_unless(report.skipped, optimizers, scale if gathered.half else None)
+        if is_compiling():
+            return torch.compiler.disable(self.step)(optimizer, scaler)
+        report, optimizers, scaling, still_scaled = self._prepare(optimizer, scaler)
+        seen = stepping.step_unless(report.skipped, optimizers, still_scaled)
         if scaling:
-            scaling.finish(report.found_nonfinite)
+            scaling.finish(report.found_nonfinite, stepped=True)
         self._skips.watch(may_sync=seen)
         return report
 
@@ -188,6 +178,29 @@ class Clipper:
             with torch.inference_mode(False):
                 for tensors in (self._state, self._skips.counts):
                     tensors.update({key: move(value, device) for key, value in tensors.items()})
+
+    def _prepare(
+        self, optimizer: Any, scaler: GradScaler | None
+    ) -> tuple[Report, list[Optimizer], stepping.Scaling | None, Tensor | None]:
+        """All that comes before the step. Last is the loss scale, if fp16 gradients keep it."""
+        with self._sharing_errors():
+            optimizers = stepping.listed_optimizers(optimizer)
+            scaling = None
+            if scaler is not None and scaler.is_enabled():
+                scaling = stepping.Scaling(scaler, optimizers)
+            scale = scaling.scale if scaling else None
+            gradients = gradients_of(self._named, self._grad_of)
+            if scale is not None and self._grad_of is None:
+                stepping.require_same_gradients(gradients, optimizers)
+            gathered = self._survey.gather(gradients)
+            if gathered.half and scale is not None and not all(map(stepping.is_fused, optimizers)):
+                raise ValueError(
+                    "fp16 gradients cannot be unscaled in place; give the optimizer the fp32 "
+                    "parameters of gradnorm.MasterGrads(model), or use a fused optimizer"
+                )
+            measured = self._survey.measure(gathered, scaling.overflows if scaling else [])
+        report = self._finish(gathered, measured, scale, not gathered.half)
+        return report, optimizers, scaling, scale if gathered.half else None
 
     def _finish(
         self, gathered: Gathered, measured: Measured, loss_scale: Number | None, unscale: bool

@@ -53,6 +53,7 @@ def clip_norm(
     group: Group,
     backend: str | None,
     dtype: torch.dtype | None = None,
+    counted: bytes | None = None,
 ) -> Tensor:
     """Measure tensors, or the gradients of parameters, and clip them unless `max_norm` is inf."""
     items: tuple[Any, ...] = ()
@@ -67,11 +68,13 @@ def clip_norm(
             raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
         write = not _is_unbounded(limit)
         tensors, owners = _tensors_and_owners(items, of_parameters)
-        if group is None and dtype is None and p > 0 and not error_if_nonfinite:
+        if group is None and dtype is None and counted is None and p > 0 and not error_if_nonfinite:
             direct = clip_directly(tensors, owners, p, limit if write else None, backend)
             if direct is not None:
                 return direct
-        gathered = _gather(tensors, owners, backend, group=group, write=write, plain_torch=p <= 0)
+        gathered = _gather(
+            tensors, owners, backend, counted=counted, group=group, write=write, plain_torch=p <= 0
+        )
         require_order(gathered, p)
         total, result, _ = measure(gathered, p)
     except Exception:

@@ -6,13 +6,19 @@ hold one copy of the gradients.
 """
 
 import math
+from types import ModuleType
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from . import eager
+from . import compiled, eager
 from .arguments import Number, Tensors
 from .stages.topology import Group
+
+
+def _path() -> ModuleType:
+    return compiled if is_compiling() else eager
 
 
 def clip_grad_norm_(
@@ -29,7 +35,7 @@ def clip_grad_norm_(
 
     Returns the norm before clipping, in fp32, or in fp64 if any gradient is.
     """
-    return eager.clip_norm(
+    return _path().clip_norm(
         parameters, True, max_norm, norm_type, error_if_nonfinite, group, backend
     )
 
@@ -45,7 +51,7 @@ def get_total_norm(
     backend: str | None = None,
 ) -> Tensor:
     """The norm of the tensors taken as one vector. `dtype` sets the dtype of the result."""
-    return eager.clip_norm(
+    return _path().clip_norm(
         tensors, False, math.inf, norm_type, error_if_nonfinite, group, backend, dtype
     )
 
@@ -59,7 +65,7 @@ def clip_grads_with_norm_(
     backend: str | None = None,
 ) -> None:
     """Scale the gradients in place by min(max_norm / (total_norm + 1e-6), 1)."""
-    eager.clip_with_norm(parameters, True, max_norm, total_norm, backend)
+    _path().clip_with_norm(parameters, True, max_norm, total_norm, backend)
 
 
 def clip_grad_value_(
@@ -70,4 +76,4 @@ def clip_grad_value_(
     backend: str | None = None,
 ) -> None:
     """Clamp the gradients in place to [-clip_value, clip_value]. A NaN stays a NaN."""
-    eager.clip_value(parameters, True, clip_value, backend)
+    _path().clip_value(parameters, True, clip_value, backend)

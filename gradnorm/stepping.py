@@ -53,11 +53,12 @@ class Scaling:
         # A clamp after unscale_() can hide an overflow that the scaler saw.
         self.overflows = [t for record in unscaled for t in record["found_inf_per_device"].values()]
 
-    def finish(self, nonfinite: Tensor) -> None:
-        """Leave what scaler.step() would, for scaler.update() to read."""
+    def finish(self, nonfinite: Tensor, stepped: bool) -> None:
+        """Leave what scaler.step() would have, or else what scaler.unscale_() would."""
+        stage = OptState.STEPPED if stepped else OptState.UNSCALED
         for key in self._keys:
             found = {self._home: move(nonfinite.float(), self._home)}
-            self._records[key].update(stage=OptState.STEPPED, found_inf_per_device=found)
+            self._records[key].update(stage=stage, found_inf_per_device=found)
 
 
 def require_same_gradients(gradients: list[Any], optimizers: Sequence[Optimizer]) -> None:

@@ -2,6 +2,8 @@
 
 import copy
 import math
+import subprocess
+import sys
 
 import oracle
 import pytest
@@ -224,3 +226,26 @@ def test_a_shard_missing_on_one_rank_is_an_error_on_all(ranks, p):
         parameters[1].grad = None
     with pytest.raises(RuntimeError, match="on some ranks and none on others"):
         clip_grad_norm_(parameters, 1, p)
+
+
+EXPERTS = """
+import torch, torch.distributed as dist, gradnorm
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+for rank in range(16):
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=16)
+    dense = init_device_mesh("cpu", (2, 4, 2), mesh_dim_names=("pp", "dp", "tp"))
+    sparse = init_device_mesh("cpu", (2, 2, 4), mesh_dim_names=("pp", "edp", "ep"))
+    layouts = [(dense["dp", "tp"], Replicate()), (sparse["edp", "ep"], Shard(0))]
+    layouts += [(dense["dp", "tp"], Shard(0))]
+    tensors = [DTensor.from_local(torch.ones(1), m, [Shard(0), last]) for m, last in layouts]
+    print(gradnorm.get_total_norm(tensors, 1, group=dense["pp"]).item())
+    dist.destroy_process_group()
+"""
+
+
+def test_experts_beside_tensor_parallel_in_a_pipeline():
+    # A fake all-reduce changes nothing, so each rank prints its own share of the sum.
+    shares = subprocess.check_output([sys.executable, "-c", EXPERTS], text=True).split()
+    assert sum(map(float, shares)) == 2 * (4 + 8 + 8)

@@ -76,7 +76,7 @@ class SanityChecks:
             )
         self._group = process_group(data_parallel_group(model) if group is None else group)
         self._notify = process_group(notify, "notify")
-        self._tied = {}
+        self._tied: dict[str, tuple[str, Any]] = {}
         for name, sharing in (tied or {}).items():
             shared, label = sharing if isinstance(sharing, tuple) else (sharing, name)
             if name not in self._named or shared is None:

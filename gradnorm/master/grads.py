@@ -70,10 +70,7 @@ class MasterGrads:
         inner = wrapped[0].module if wrapped else model
         if inner in _by_model:
             raise ValueError("this model already has MasterGrads; use the same one")
-        if any(
-            hasattr(m, "_get_fsdp_state") or hasattr(m, "_fsdp_wrapped_module")
-            for m in model.modules()
-        ):
+        if has_flat_shards(model) or any(hasattr(m, "_get_fsdp_state") for m in model.modules()):
             raise ValueError(
                 "FSDP keeps fp32 weights itself; use its mixed-precision policy instead"
             )
@@ -167,6 +164,11 @@ def data_parallel_group(model: Any) -> Group:
     if isinstance(model, MasterGrads):
         return model._group
     return next((ddp.process_group for ddp in _wrappers_in(model)), None)
+
+
+def has_flat_shards(model: nn.Module) -> bool:
+    """Whether FSDP1 wraps any of it."""
+    return any("_fsdp_wrapped_module" in module._modules for module in model.modules())
 
 
 def _wrappers_in(model: Any) -> list[DistributedDataParallel]:

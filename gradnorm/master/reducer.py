@@ -59,7 +59,7 @@ class _Bucket:
             if p.grad is not None
         ]
         if held:
-            torch._foreach_copy_(*map(list, zip(*held)))
+            torch._foreach_copy_([view for view, _ in held], [gradient for _, gradient in held])
         for at, (view, parameter) in enumerate(zip(views, self.parameters)):
             if parameter.grad is None:
                 self.absent.append(at)

@@ -1,5 +1,6 @@
 """Works out which groups to reduce over, and which rank's copy of each tensor counts."""
 
+import math
 import sys
 import weakref
 from collections.abc import Sequence
@@ -91,15 +92,19 @@ def mesh_ranks(mesh: Any, dims: Sequence[int]) -> set[int]:
 def _plan(weak_layouts: Any, weak_group: Any, weak_replicas: Any, me: int, world: int) -> _Plan:
     layouts = [(mesh(), placements) for mesh, placements in weak_layouts]
     held = [i for i, (mesh, _) in enumerate(layouts) if mesh.get_coordinate() is not None]
-    candidates: list[tuple[str | tuple[int, int], set[int]]] = [
-        ((i, dim), mesh_ranks(layouts[i][0], [dim]))
-        for i in sorted(held, key=lambda i: -layouts[i][0].size())
-        for dim, placement in enumerate(layouts[i][1])
-        if _is_sharded(placement)
+    sets: list[list[tuple[str | tuple[int, int], set[int]]]] = [
+        [
+            ((i, d), mesh_ranks(layouts[i][0], [d]))
+            for d, p in enumerate(layouts[i][1])
+            if _is_sharded(p)
+        ]
+        for i in held
     ]
     if weak_replicas:
-        candidates.append(("replicas", set(dist.get_process_group_ranks(weak_replicas()))))
-    candidates.sort(key=lambda axis: (-len(axis[1]), max(axis[1]) - min(axis[1])))
+        sets.append([("replicas", set(dist.get_process_group_ranks(weak_replicas())))])
+    # The widest layout first, and whole: experts divide the same ranks in another way.
+    sets.sort(key=lambda axes: -math.prod(len(ranks) for _, ranks in axes))
+    candidates = [axis for axes in sets for axis in axes]
     if candidates and not weak_group and any(layouts[i][0].size() == world for i in held):
         # One collective then serves every dimension, and replicas hear of each other's NaNs.
         candidates = [("world", set(range(world)))]

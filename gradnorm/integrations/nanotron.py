@@ -1,0 +1,35 @@
+"""nanotron's `clip_grad_norm` on gradnorm: `install()`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import eager
+from ..stages.topology import Group
+from ._hooks import replace
+
+
+def clip_grad_norm(
+    mp_pg: Group,
+    named_parameters: Iterable[tuple[str, Any]],
+    max_norm: float,
+    grad_accumulator: Any,
+    norm_type: float = 2.0,
+) -> Tensor:
+    """A tied weight counts on the first of its ranks, and is scaled on all."""
+    named, me = list(named_parameters), dist.get_rank()
+    gradients = [
+        p.grad if grad_accumulator is None else grad_accumulator.get_grad_buffer(name)
+        for name, p in named
+    ]
+    counted = bytes(not p.is_tied or p.get_tied_info().global_ranks[0] == me for _, p in named)
+    group = dist.group.WORLD if mp_pg is None else mp_pg
+    return eager.clip_norm(
+        gradients, False, max_norm, norm_type, False, group, None, counted=counted
+    )
+
+
+def install() -> None:
+    replace("nanotron.optim.clip_grads", "nanotron.trainer", clip_grad_norm)

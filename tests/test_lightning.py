@@ -1,0 +1,135 @@
+"""The real Lightning Trainer, and Fabric."""
+
+import math
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.plugins import MixedPrecision
+from spy import installed, kernel_calls
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from gradnorm._transformer import Transformer
+from gradnorm.integrations.lightning import ClipperCallback
+from gradnorm.policies import ZClip
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+STEPS = 8
+BATCHES = torch.randint(64, (STEPS, 4, 9), generator=torch.Generator().manual_seed(0))
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, nan_at=None, idle_at=None, fused=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.model, self.fused, self.idle_at, self.losses = (
+            Transformer(64, 16, 2),
+            fused,
+            idle_at,
+            [],
+        )
+        self.model.norm.bias.register_hook(
+            lambda g: g * (math.nan if self.global_step == nan_at else 1)
+        )
+
+    def training_step(self, batch, index):
+        loss = self.model(batch)
+        self.losses.append(loss.item())
+        return None if index == self.idle_at else loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.5, 0.9, fused=self.fused)
+
+
+def fit(module, *callbacks, checkpoint=None, **settings):
+    defaults = {"max_epochs": 1, "logger": False, "enable_checkpointing": False}
+    defaults |= {"enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=list(callbacks), **defaults | settings)
+    trainer.fit(module, torch.utils.data.DataLoader(BATCHES, None), ckpt_path=checkpoint)
+    return trainer
+
+
+def test_same_losses():
+    stock, routed, adapted, unclipped = Module(), Module(), Module(), Module()
+    fit(stock, gradient_clip_val=0.1), fit(unclipped)
+    with kernel_calls() as calls:
+        with installed():
+            fit(routed, gradient_clip_val=0.1)
+        fit(adapted, ClipperCallback(0.1))
+    assert calls["measure"] == calls["apply"] == 2 * STEPS
+    assert routed.losses == pytest.approx(stock.losses, 1e-5) == adapted.losses
+    assert unclipped.losses != pytest.approx(stock.losses, 1e-3)
+
+
+@pytest.mark.filterwarnings("ignore:gradnorm skipped")
+@pytest.mark.parametrize("fused", [False, True])
+def test_fp16_keeps_the_loss_scale_right(fused):
+    stock, ours = Module(idle_at=4), Module(idle_at=4, fused=fused)
+    plugins = [
+        MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**20)) for _ in "ab"
+    ]
+    fit(stock, gradient_clip_val=0.1, plugins=plugins[0])
+    fit(ours, ClipperCallback(0.1), plugins=plugins[1])
+    assert 2**14 <= plugins[0].scaler.get_scale() == plugins[1].scaler.get_scale() < 2**20
+    assert ours.losses == pytest.approx(stock.losses, 2**-10)
+
+
+def test_nan_is_skipped_named_and_logged_with_a_fused_optimizer_in_bf16(tmp_path):
+    module, logger = Module(nan_at=2, fused=True), TensorBoardLogger(tmp_path)
+    with pytest.warns(UserWarning, match=r"skipped step 2: .* 'model\.norm\.bias'$"):
+        fit(
+            module,
+            ClipperCallback(per_parameter=True),
+            logger=logger,
+            log_every_n_steps=2,
+            precision="bf16-mixed",
+        )
+    assert all(map(math.isfinite, module.losses))
+    events = EventAccumulator(logger.log_dir).Reload()
+    assert [(e.step, e.value) for e in events.Scalars("grad/skipped_steps")] == [
+        (1, 0),
+        (3, 1),
+        (5, 1),
+        (7, 1),
+    ]
+    assert all(event.value > 0 for event in events.Scalars("grad/layer/model.layers.1"))
+
+
+def test_resumes_with_the_same_policy_state(tmp_path):
+    whole, first, second = (ClipperCallback(ZClip(warmup_steps=3)) for _ in range(3))
+    fit(Module(), whole, max_epochs=2)
+    fit(Module(), first).save_checkpoint(tmp_path / "saved.ckpt")
+    fit(Module(), second, checkpoint=tmp_path / "saved.ckpt", max_epochs=2)
+    expected, state = (callback.clippers[0].state_dict()["state"] for callback in (whole, second))
+    assert state == expected and state["steps"] == 2 * STEPS
+
+
+def test_parameters_that_join_the_optimizer_later_are_clipped():
+    class Unfreezing(Module):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.model.norm.parameters(), 0.1)
+
+        def on_train_epoch_end(self):
+            if self.current_epoch == 0:
+                self.trainer.optimizers[0].add_param_group({"params": self.model.embedding.weight})
+
+    fit(Unfreezing(), callback := ClipperCallback(), max_epochs=2)
+    assert "model.embedding.weight" in callback.report.names
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match="max_norm"):
+        ClipperCallback(-1)
+    with pytest.raises(ValueError, match="gradient_clip_val"):
+        fit(Module(), ClipperCallback(), gradient_clip_val=1)
+
+
+def test_fabric():
+    fabric, module = lightning.Fabric(accelerator="cpu"), Module()
+    model, optimizer = fabric.setup(module.model, module.configure_optimizers())
+    fabric.backward(model(BATCHES[0]))
+    with installed(), kernel_calls() as calls:
+        assert fabric.clip_gradients(model, optimizer, max_norm=0.1) > 0.1
+    assert calls == {"measure": 1, "apply": 1}
+    assert fabric.clip_gradients(model, optimizer, max_norm=9).item() == pytest.approx(0.1, 1e-5)

@@ -1,0 +1,83 @@
+"""The examples and the benchmarks run. Nothing here asserts a speed."""
+
+import json
+import math
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from gradnorm import __main__ as command
+
+ROOT = Path(__file__).parent.parent
+TORCHRUN = [
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
+
+
+def run(*arguments):
+    env = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=ROOT, env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_command_fails_on_a_wrong_result(monkeypatch, capsys):
+    right = command.clip_grad_norm_
+    monkeypatch.setattr(command, "clip_grad_norm_", lambda *a, **k: right(*a, **k) * 1.00001)
+    monkeypatch.setattr(sys, "argv", ["gradnorm"])
+    assert command.main() == 1 and "WRONG" in capsys.readouterr().out
+
+
+def test_finetuning_lowers_the_loss():
+    losses = list(map(float, re.findall(r"loss (\S+)", run("examples/finetune_distilgpt2.py"))))
+    assert len(losses) == 5 and losses[-1] < losses[0] - 0.3
+
+
+def test_only_torchs_clip_dies_of_the_nan_batch(tmp_path):
+    output = run("examples/spikes.py", "--steps=24", "--seeds=1", f"--out={tmp_path}/plot.png")
+    finite = [math.isfinite(float(loss)) for loss in re.findall(r"final loss (\S+)", output)]
+    assert finite == [False] + [True] * 7
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_torchrun_example_names_the_rank():
+    output = run(*TORCHRUN, "examples/fsdp2.py")
+    assert output.count("stepped") == 5 and "skipped, {'0.bias': [1]}" in output
+
+
+def test_quick_benchmark(tmp_path):
+    run(
+        "-m",
+        "bench",
+        "--quick",
+        "--seconds=0.001",
+        "--device=CPU",
+        "--dtypes",
+        "FP32",
+        "--out",
+        tmp_path,
+    )
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert {"norm", "no clip", "clip", "loss scale", "training step"} <= {
+        row["case"] for row in rows
+    }
+    ours = [row for row in rows if row["peer"] == "gradnorm" and "error" in row]
+    assert len(ours) == 8
+    for row in ours:
+        assert row["error"] <= 1e-6
+        assert 0 < row["extra_bytes"] <= row["bytes"] / 1000 + 128 * row["tensors"] + 2**20
+    assert "- apex: needs a GPU" in (tmp_path / "results.md").read_text()
+    assert len(list(tmp_path.glob("*.png"))) == 3
+
+
+def test_benchmark_under_torchrun():
+    output = run(*TORCHRUN, "-m", "bench", "--quick", "--seconds=0.001", "--device=cpu")
+    assert "300 DTensors" in output and "sync check" in output

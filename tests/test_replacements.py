@@ -1,0 +1,258 @@
+"""Our functions beside those of the large trainers. `make test-trainers` installs most of them."""
+
+import math
+import os
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from types import SimpleNamespace
+
+import oracle
+import pytest
+import torch
+import torch.distributed as dist
+from cluster import grid, leave, on
+from oracle import assert_norm, assert_scaled, copies, holding
+from spy import installed, kernel_calls
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import gradnorm
+
+ORDERS = pytest.mark.parametrize("p", [2.0, 3.0, math.inf])
+
+
+def needs(package):
+    return pytest.mark.skipif(find_spec(package) is None, reason=f"needs {package}")
+
+
+def twins(rank, device="cpu"):
+    """Two equal lists of parameters, whose gradients differ from rank to rank."""
+    torch.manual_seed(rank)
+    gradients = [torch.randn(size).to(device) for size in (6, 40, 8)]
+    return holding(*gradients), holding(*copies(gradients))
+
+
+def assert_agree(ours, theirs, norm, expected):
+    assert expected > 0.5
+    assert float(norm) == pytest.approx(float(expected), 1e-6)
+    assert_scaled(
+        *([getattr(p.grad, "_local_tensor", p.grad) for p in each] for each in (ours, theirs)), 1
+    )
+
+
+@needs("torchtitan")
+@on(2, nccl=False)
+@pytest.mark.parametrize("pp", [1, 2])
+def test_torchtitan(ranks, pp):
+    from torchtitan.components.optim import GradientClipper, Optim
+    from torchtitan.distributed import ParallelismContext
+
+    context = ParallelismContext(
+        dp_replicate=1,
+        dp_shard=2 // pp,
+        cp=1,
+        tp=1,
+        pp=pp,
+        ep=1,
+        world_size=2,
+        enable_sequence_parallel=False,
+    )
+
+    def parameters():
+        made = twins(ranks.rank if pp == 2 else 0)[0]
+        if pp == 1:
+            whole = made
+            made = [
+                torch.nn.Parameter(distribute_tensor(p.grad, grid(ranks, "dp"), [Shard(0)]))
+                for p in whole
+            ]
+            for parameter in made:
+                parameter.grad = parameter.detach().clone()
+        return made
+
+    theirs, ours, routed = parameters(), parameters(), parameters()
+    stock = GradientClipper.Config().build()
+    expected = stock.clip_grad_norm_(theirs, 0.5, parallelism_context=context)
+    config = Optim.Config(
+        gradient_clipper=gradnorm.integrations.torchtitan.GradientClipper.Config()
+    )
+    with kernel_calls() as calls:
+        norm = config.gradient_clipper.build().clip_grad_norm_(
+            ours, 0.5, parallelism_context=context
+        )
+        with installed():
+            assert_agree(
+                routed,
+                theirs,
+                stock.clip_grad_norm_(routed, 0.5, parallelism_context=context),
+                expected,
+            )
+    assert calls == {"measure": 2, "apply": 2} and type(norm) is torch.Tensor
+    assert_agree(ours, theirs, norm, expected)
+
+
+@needs("deepspeed")
+@on(2, nccl=False)
+def test_deepspeed(ranks):
+    os.environ.update(
+        DS_ACCELERATOR="cpu", LOCAL_RANK=str(ranks.rank), RANK=str(ranks.rank), WORLD_SIZE="2"
+    )
+    import deepspeed
+    from deepspeed.runtime import utils
+
+    def train():
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 4)
+        config = {"train_batch_size": 2, "gradient_clipping": 0.1}
+        engine, *_ = deepspeed.initialize(
+            model=model, optimizer=torch.optim.SGD(model.parameters(), 1), config=config
+        )
+        for step in range(3):
+            engine.backward(engine(torch.full((1, 4), 1.0 + step + ranks.rank)).square().sum())
+            engine.step()
+        return list(model.parameters())
+
+    stock, weights = utils.clip_grad_norm_, train()
+    gradnorm.integrations.deepspeed.install()
+    with kernel_calls() as calls:
+        torch.testing.assert_close(train(), weights)
+    assert calls == {"measure": 3, "apply": 3}
+    mpu = SimpleNamespace(
+        get_model_parallel_group=lambda: dist.group.WORLD, get_model_parallel_rank=dist.get_rank
+    )
+    for p in (2, 3, math.inf):
+        for unit in (None, mpu):
+            ours, theirs = twins(ranks.rank)
+            ours[0].model_parallel = theirs[0].model_parallel = True
+            assert_agree(
+                ours, theirs, utils.clip_grad_norm_(ours, 0.5, p, unit), stock(theirs, 0.5, p, unit)
+            )
+    dist.barrier()
+    leave()  # DeepSpeed's global state should not meet other tests
+
+
+@needs("megatron")
+@on(2)
+@ORDERS
+def test_megatron(ranks, p):
+    from megatron.core.optimizer import clip_grads, optimizer
+
+    adapter = gradnorm.integrations.megatron
+    adapter.install()
+    assert (
+        optimizer.get_grad_norm_fp32 is clip_grads.get_grad_norm_fp32 is adapter.get_grad_norm_fp32
+    )
+    ours, theirs = twins(ranks.rank, ranks.device)
+    total = oracle.norm([q.grad for rank in range(ranks.world) for q in twins(rank)[0]], p)
+    norm = optimizer.get_grad_norm_fp32([q.grad for q in ours], p)
+    assert type(norm) is float
+    assert_norm(norm, total, p)
+    optimizer.clip_grad_by_total_norm_fp32(ours, 0.5, math.nan)
+    optimizer.clip_grad_by_total_norm_fp32(ours[:2], 0.5, norm)
+    ours[2].decoupled_grad = ours[2].grad
+    optimizer.clip_grad_by_total_norm_fp32(ours, 0.5, norm, use_decoupled_grad=True)
+    assert_scaled([q.grad for q in ours], [q.grad for q in theirs], oracle.coefficient(total, 0.5))
+
+    stock = gradnorm.integrations._hooks.originals
+    if ranks.device == "cuda" or p == 3:  # on the CPU, only Megatron's general order runs
+        expected = stock[adapter.get_grad_norm_fp32]([q.grad for q in theirs], p)
+        assert norm == pytest.approx(expected, 1e-6)
+    if ranks.device == "cuda":
+        stock[adapter.clip_grad_by_total_norm_fp32](theirs, 0.5, expected)
+        assert_agree(ours, theirs, norm, expected)
+
+
+@needs("nanotron")
+@on(2, nccl=False)
+@ORDERS
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_nanotron(ranks, p, accumulate):
+    from nanotron.optim import clip_grads
+    from nanotron.optim.gradient_accumulator import FP32GradientAccumulator
+    from nanotron.parallel.parameters import NanotronParameter
+
+    adapter = gradnorm.integrations.nanotron
+    adapter.install()
+    assert clip_grads.clip_grad_norm is adapter.clip_grad_norm
+    results = []
+    for clip in (
+        adapter.clip_grad_norm,
+        gradnorm.integrations._hooks.originals[adapter.clip_grad_norm],
+    ):
+        gradients = [q.grad for q in twins(ranks.rank)[0]]
+        module = torch.nn.ParameterDict(
+            {
+                n: NanotronParameter(g.bfloat16() if accumulate else g.clone())
+                for n, g in zip("abc", gradients)
+            }
+        )
+        module["b"].mark_as_tied("b", (0, 1), None, module)
+        named, accumulator = list(module.named_parameters()), None
+        if accumulate:
+            with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
+                for name in ("zeros", "empty"):  # nanotron asks for its buffers on "cuda"
+                    make = getattr(torch, name)
+                    patch.setattr(
+                        torch, name, lambda *a, make=make, **k: make(*a, **k | {"device": "cpu"})
+                    )
+                accumulator = FP32GradientAccumulator(named)
+            gradients = [accumulator.get_grad_buffer(n).copy_(g) for n, g in zip("abc", gradients)]
+        for (_, parameter), gradient in zip(named, gradients):
+            parameter.grad = None if accumulate else gradient
+        results += [holding(*gradients), clip(dist.group.WORLD, iter(named), 0.5, accumulator, p)]
+    assert_agree(*results[::2], *results[1::2])
+
+
+@needs("apex")
+@ORDERS
+def test_apex(p):
+    from apex.contrib import clip_grad
+
+    adapter = gradnorm.integrations.apex
+    adapter.install()
+    ours, theirs = twins(0)
+    with kernel_calls() as calls:
+        norm = clip_grad.clip_grad_norm_(ours, 0.5, p)
+        expected = gradnorm.integrations._hooks.originals[adapter.clip_grad_norm_](theirs, 0.5, p)
+    assert calls == {"measure": 1, "apply": 1}
+    assert_agree(ours, theirs, norm, expected)
+
+
+@needs("timm")
+def test_timm():
+    from timm.utils import dispatch_clip_grad
+
+    with installed(), kernel_calls() as calls:
+        dispatch_clip_grad(parameters := holding(*oracle.worked_example()), 6.5)
+    assert calls == {"measure": 1, "apply": 1}
+    assert_scaled([parameter.grad for parameter in parameters], oracle.worked_example(), 0.5)
+
+
+@pytest.mark.parametrize(
+    ("home", "caller", "message"),
+    [
+        ("def clip(parameters): ...", "from moved.home import clip\nrun = lambda: clip(1)", None),
+        ("", "clip(1)", "does not exist"),
+        ("def clip(parameters, more): ...", "clip(1)", r"takes \(parameters, more\)"),
+        ("def clip(parameters): ...", "other_clip(1)", "does not call clip"),
+    ],
+)
+def test_a_hook_that_has_moved_is_an_error(tmp_path, monkeypatch, home, caller, message):
+    from gradnorm.integrations._hooks import replace
+
+    def clip(parameters):
+        return "ours"
+
+    (tmp_path / "moved").mkdir()
+    for name, source in {"__init__": "", "home": home, "caller": caller}.items():
+        (tmp_path / "moved" / f"{name}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in [name for name in sys.modules if name.partition(".")[0] == "moved"]:
+        del sys.modules[name]
+    if message:
+        with pytest.raises(RuntimeError, match=message):
+            replace("moved.home", "moved.caller", clip)
+    else:
+        early = import_module("moved.caller")
+        replace("moved.home", "moved.caller", clip)
+        assert early.run() == "ours"

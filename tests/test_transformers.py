@@ -1,0 +1,132 @@
+"""The real transformers Trainer, and accelerate."""
+
+import math
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from cluster import assert_same_everywhere, leave, on
+from spy import installed, kernel_calls
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+from gradnorm.integrations.transformers import attach
+from gradnorm.policies import ClipMeter
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
+STEPS = 8
+
+
+def network():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "n_positions": 16, "n_embd": 16, "n_layer": 2, "n_head": 2}
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+
+
+def trainer(folder, nan_at=None, **settings):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    model = network()
+    tokens = torch.randint(64, (4 * STEPS, 16))
+    defaults = {"max_steps": STEPS, "logging_steps": 1, "save_strategy": "no", "report_to": []}
+    defaults |= {"per_device_train_batch_size": 4, "learning_rate": 1e-2, "max_grad_norm": 0.2}
+    arguments = TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **defaults | settings)
+    made = Trainer(model, arguments, train_dataset=[{"input_ids": t, "labels": t} for t in tokens])
+    model.transformer.h[0].ln_1.bias.register_hook(
+        lambda gradient: gradient * (math.nan if made.state.global_step + 1 == nan_at else 1)
+    )
+    return made
+
+
+def logged(made, key):
+    return [entry[key] for entry in made.state.log_history if key in entry]
+
+
+def assert_all_train_alike(folder, **settings):
+    stock = trainer(folder, **settings)
+    stock.train()
+    assert min(logged(stock, "grad_norm")) > 0.2  # so every step clips
+    for adapter in (False, True):
+        ours = trainer(folder, **settings)
+        with kernel_calls() as calls:
+            if adapter:
+                attach(ours)
+                ours.train()
+            else:
+                with installed():
+                    ours.train()
+        assert calls["measure"] == calls["apply"] == STEPS
+        for key in ("loss", "grad_norm"):
+            assert logged(ours, key) == pytest.approx(logged(stock, key), 1e-5)
+    return ours
+
+
+def test_same_losses(tmp_path):
+    assert_all_train_alike(tmp_path, gradient_accumulation_steps=2)
+
+
+@on(2, nccl=False)
+def test_same_losses_under_ddp(ranks, tmp_path):
+    place = {"RANK": ranks.rank, "LOCAL_RANK": ranks.rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    place |= {"MASTER_ADDR": "127.0.0.1"}
+    os.environ.update({key: str(value) for key, value in place.items()})
+    ours = assert_all_train_alike(tmp_path, ddp_backend="gloo")
+    assert isinstance(ours.model_wrapped, torch.nn.parallel.DistributedDataParallel)
+    assert_same_everywhere(logged(ours, "grad/norm"))
+    dist.barrier()
+    leave()  # accelerate's global state should not meet other tests
+
+
+def test_one_nan_batch_is_skipped_and_named(tmp_path):
+    stock, ours = trainer(tmp_path, nan_at=3), trainer(tmp_path, nan_at=3)
+    stock.train()
+    assert all(parameter.isnan().all() for parameter in stock.model.parameters())
+    attach(ours, per_parameter=True)
+    with pytest.warns(UserWarning, match=r"skipped step 3: .* of 'transformer\.h\.0\.ln_1\.bias'$"):
+        ours.train()
+    assert all(parameter.isfinite().all() for parameter in ours.model.parameters())
+    assert logged(ours, "grad/skipped_steps") == [0, 0] + [1] * (STEPS - 2)
+    assert {state["step"].item() for state in ours.optimizer.state.values()} == {STEPS - 1}
+    assert len(logged(ours, "grad/layer/transformer.h.1")) == STEPS
+
+
+@pytest.mark.parametrize("restore", [False, True])
+def test_resumes_with_the_same_policy_state(tmp_path, restore):
+    whole = trainer(tmp_path, save_strategy="steps", save_steps=5)
+    resumed = trainer(tmp_path, restore_callback_states_from_checkpoint=restore)
+    for made, checkpoint in ((whole, None), (resumed, str(tmp_path / "checkpoint-5"))):
+        attach(made, ClipMeter(thresh=0.1))
+        made.train(checkpoint)
+    assert logged(resumed, "grad/max_norm") == logged(whole, "grad/max_norm")
+    assert len(set(logged(whole, "grad/max_norm"))) == STEPS
+
+
+def test_refusals(tmp_path, monkeypatch):
+    made = trainer(tmp_path)
+    with pytest.raises(ValueError, match="on_nonfinite"):
+        attach(made, on_nonfinite="never")
+    attach(made)
+    with pytest.raises(ValueError, match="already"):
+        attach(made)
+    monkeypatch.delattr(Trainer, "_get_grad_norm")
+    with pytest.raises(RuntimeError, match=r"Trainer\._get_grad_norm.* does not exist"):
+        attach(trainer(tmp_path))
+
+
+def test_accelerate():
+    def losses():
+        AcceleratorState._reset_state(reset_partial_state=True)
+        accelerator, model = Accelerator(cpu=True), network()
+        model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 1))
+        for tokens in torch.randint(64, (STEPS, 4, 16)):
+            optimizer.zero_grad()
+            accelerator.backward(loss := model(tokens, labels=tokens).loss)
+            assert accelerator.clip_grad_norm_(model.parameters(), 0.1) > 0.1
+            optimizer.step()
+            yield loss.item()
+
+    with installed(), kernel_calls() as calls:
+        ours = list(losses())
+    assert calls["measure"] == calls["apply"] == STEPS
+    assert ours == pytest.approx(list(losses()), 1e-5)
