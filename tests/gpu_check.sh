@@ -10,7 +10,7 @@ cd "$(dirname "$0")/.." && mkdir -p "$out" || exit
 : >"$out/summary.txt"
 : >"$out/log.txt"
 site=$PWD/build/gpu-check
-export PYTHONPATH=$site PYTHONUNBUFFERED=1
+export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
 step() {
   local name=$1 limit=$2 start=$SECONDS verdict=ok log

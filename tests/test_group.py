@@ -211,6 +211,8 @@ def test_no_sync_and_graph_capture_with_nccl(ranks):
 
 
 SIMULATION = """
+import sys
+sys.path.append(".")
 import cluster, torch, torch.distributed as dist, gradnorm
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard

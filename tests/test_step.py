@@ -71,6 +71,8 @@ def test_fp16_run_follows_torch(place, name, unscale_first):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("mode", ["skip", "poison"])
 def test_a_bad_bf16_step_changes_nothing(place, name, mode):
+    if (place, name) == ("cpu", "fused SGD") and torch.__version__ < "2.14":
+        pytest.skip("torch 2.11's fused SGD does not update bf16 weights on the CPU")
     model, clean = network(place, torch.bfloat16), network(place, torch.bfloat16)
     optimizer, reference = (
         OPTIMIZERS[name](model.parameters()),

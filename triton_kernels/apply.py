@@ -7,7 +7,6 @@ from gradnorm.backends.base import Action
 
 from .table import (
     BF16,
-    CHUNK_BYTES,
     F16,
     F32,
     F64,
@@ -19,6 +18,7 @@ from .table import (
     encode,
     fields_of,
     find_row,
+    in_packs,
     is_whole,
     pointer,
     read,
@@ -60,21 +60,26 @@ def changed(raw: tl.tensor, operand: tl.tensor, ACTION: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def rewrite_all(
+    data: tl.tensor, lanes: tl.tensor, count: tl.tensor, operand: tl.tensor, ACTION: tl.constexpr
+) -> None:
+    for start in range(0, count, lanes.shape[0]):
+        inside = start + lanes < count
+        tl.store(data + start, changed(tl.load(data + start, inside, 0), operand, ACTION), inside)
+
+
+@triton.jit
 def rewrite(
     data: tl.tensor, size: tl.tensor, whole: tl.tensor, operand: tl.tensor, ACTION: tl.constexpr
 ) -> None:
     SIZE: tl.constexpr = data.dtype.element_ty.primitive_bitwidth // 8
-    TILE: tl.constexpr = UNROLL * TILE_BYTES // SIZE
-    EDGE_TILE: tl.constexpr = TILE_BYTES // 2
     if whole:
-        aligned = tl.multiple_of(data + tl.arange(0, TILE), 16)
-        for start in range(0, CHUNK_BYTES // SIZE, TILE):
-            tl.store(aligned + start, changed(tl.load(aligned + start), operand, ACTION))
+        lanes = tl.arange(0, UNROLL * TILE_BYTES // SIZE)
+        aligned, count = in_packs(data, lanes, size // SIZE)
+        rewrite_all(aligned, lanes, count, operand, ACTION)
     else:
-        for start in range(0, size // SIZE, EDGE_TILE):
-            at = start + tl.arange(0, EDGE_TILE)
-            inside = at < size // SIZE
-            tl.store(data + at, changed(tl.load(data + at, inside, 0), operand, ACTION), inside)
+        edge_lanes = tl.arange(0, TILE_BYTES // 2)
+        rewrite_all(data + edge_lanes, edge_lanes, size // SIZE, operand, ACTION)
 
 
 @triton.jit(do_not_specialize=["count", "chunks", "value", "limit"])

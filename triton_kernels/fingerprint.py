@@ -3,7 +3,15 @@
 import triton
 import triton.language as tl
 
-from .table import CHUNK_BYTES, TILE_BYTES, UNROLL, chunk_of, fields_of, find_row, is_whole
+from .table import (
+    TILE_BYTES,
+    UNROLL,
+    chunk_of,
+    fields_of,
+    find_row,
+    in_packs,
+    is_whole,
+)
 
 TILE = tl.constexpr(UNROLL * TILE_BYTES // 8)
 EDGE_TILE = tl.constexpr(256)
@@ -25,10 +33,12 @@ def fingerprint_kernel(rows: tl.tensor, count: tl.int32, chunks: tl.int32, out: 
         address, size, offset = chunk_of(row, index - first_chunk)
         if is_whole(address, size):
             lanes = tl.arange(0, TILE)
-            aligned = tl.multiple_of(address.to(tl.pointer_type(tl.uint64)) + lanes, 16)
+            aligned, end = in_packs(address.to(tl.pointer_type(tl.uint64)), lanes, size // 8)
             sums = tl.zeros([TILE], tl.uint64)
-            for start in range(0, CHUNK_BYTES // 8, TILE):
-                sums += mix(tl.load(aligned + start), offset // 8 + start + lanes)
+            for start in range(0, end, TILE):
+                inside = start + lanes < end
+                mixed = mix(tl.load(aligned + start, inside, 0), offset // 8 + start + lanes)
+                sums += tl.where(inside, mixed, 0)
             share = tl.sum(sums)
         else:
             data = address.to(tl.pointer_type(tl.uint8))

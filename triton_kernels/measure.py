@@ -18,6 +18,7 @@ from .table import (
     decode,
     fields_of,
     find_row,
+    in_packs,
     is_whole,
     pointer,
     read,
@@ -42,13 +43,45 @@ def magnitude(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add(sums: tl.tensor, peaks: tl.tensor, raw: tl.tensor, ORDER: tl.constexpr) -> tuple:
-    x = decode(raw)
-    if ORDER == L1:
-        sums += tl.abs(x)
-    elif ORDER == L2:
-        sums = tl.fma(x, x, sums)
-    return sums, tl.maximum(peaks, magnitude(x))
+def fold(
+    folded: tl.tensor, data: tl.tensor, count: tl.tensor, LOADS: tl.constexpr, ORDER: tl.constexpr
+) -> tl.tensor:
+    TILE: tl.constexpr = folded.shape[0]
+    for start in range(0, count, LOADS * TILE):
+        for u in tl.static_range(LOADS):
+            at = start + u * TILE
+            x = decode(tl.load(data + at, at + tl.arange(0, TILE) < count, 0))
+            if ORDER == L1:
+                folded += tl.abs(x)
+            elif ORDER == L2:
+                folded = tl.fma(x, x, folded)
+            else:
+                folded = tl.maximum(folded, magnitude(x))
+    return folded
+
+
+@triton.jit
+def scan(data: tl.tensor, count: tl.tensor, whole: tl.tensor, ORDER: tl.constexpr) -> tl.tensor:
+    """The plain sum of powers or, for PEAK, the largest magnitude."""
+    SIZE: tl.constexpr = data.dtype.element_ty.primitive_bitwidth // 8
+    TILE: tl.constexpr = TILE_BYTES // SIZE
+    REAL: tl.constexpr = tl.float64 if SIZE == 8 else tl.float32
+    lanes = tl.arange(0, TILE)
+    # An fp32 sum takes CHUNK_BYTES / TILE_BYTES = 16 terms. Both paths give a lane the same ones,
+    # so the result does not depend on the address.
+    folded = tl.zeros([TILE], REAL)
+    if ORDER == PEAK:
+        folded = magnitude(folded)
+    if whole:
+        aligned, end = in_packs(data, lanes, count)
+        folded = fold(folded, aligned, end, UNROLL, ORDER)
+    else:  # one load an element, so more of them would cost the fast path its registers
+        folded = fold(folded, data + lanes, count, 4 if SIZE == 8 else 1, ORDER)
+    if ORDER == PEAK:
+        result = tl.max(folded).to(REAL, bitcast=True).to(tl.float64)
+    else:
+        result = tl.sum(folded.to(tl.float64))
+    return result
 
 
 @triton.jit
@@ -80,29 +113,14 @@ def scaled_sum(
 def norm_of(
     data: tl.tensor, count: tl.tensor, whole: tl.tensor, p: tl.tensor, ORDER: tl.constexpr
 ) -> tl.tensor:
-    SIZE: tl.constexpr = data.dtype.element_ty.primitive_bitwidth // 8
-    TILE: tl.constexpr = TILE_BYTES // SIZE
-    REAL: tl.constexpr = tl.float64 if SIZE == 8 else tl.float32
-    lanes = tl.arange(0, TILE)
-    # An fp32 sum takes CHUNK_BYTES / TILE_BYTES = 16 terms. Both loops give a lane the same ones,
-    # so the result does not depend on the address.
-    sums = tl.zeros([TILE], REAL)
-    peaks = magnitude(sums)
-    if whole:
-        aligned = tl.multiple_of(data + lanes, 16)
-        for start in tl.range(0, CHUNK_BYTES // SIZE, TILE, loop_unroll_factor=UNROLL):
-            sums, peaks = add(sums, peaks, tl.load(aligned + start), ORDER)
-    else:
-        for start in range(0, count, UNROLL * TILE):
-            for u in tl.static_range(UNROLL):
-                at = start + u * TILE + lanes
-                sums, peaks = add(sums, peaks, tl.load(data + at, at < count, 0), ORDER)
-
-    total = tl.sum(sums.to(tl.float64))
-    if (total >= (2.0**-900 if SIZE == 8 else 2.0**-90)) & (total < INF):
+    WIDE: tl.constexpr = data.dtype.element_ty == tl.float64
+    total = tl.zeros([], tl.float64)
+    if ORDER == L1 or ORDER == L2:
+        total = scan(data, count, whole, ORDER)
+    if (total >= (2.0**-900 if WIDE else 2.0**-90)) & (total < INF):
         norm = root(total, p, ORDER)
     else:
-        norm = tl.max(peaks).to(REAL, bitcast=True).to(tl.float64)
+        norm = scan(data, count, whole, PEAK)
         if ORDER != PEAK:
             if (norm > 0) & (norm < INF):
                 norm *= root(scaled_sum(data, count, norm, p, ORDER), p, ORDER)

@@ -43,8 +43,15 @@ def chunk_of(row: tl.tensor, index_in_row: tl.tensor) -> tuple:
 
 @triton.jit
 def is_whole(address: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """Whether the chunk can be read with unmasked 16-byte loads."""
-    return (size == CHUNK_BYTES) & (address % 16 == 0)
+    """Whether the chunk is made of whole, aligned 16-byte packs."""
+    return (size % 16 == 0) & (address % 16 == 0)
+
+
+@triton.jit
+def in_packs(data: tl.tensor, lanes: tl.tensor, count: tl.tensor) -> tuple:
+    """The pointers and the count of a whole chunk, in a form that proves this to the compiler."""
+    PACK: tl.constexpr = 128 // data.dtype.element_ty.primitive_bitwidth
+    return tl.multiple_of(data + lanes, 16), count // PACK * PACK
 
 
 @triton.jit
