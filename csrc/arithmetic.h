@@ -125,14 +125,21 @@ GRADNORM_INLINE void record_total(const Norms& out, double norm) {
 
 // A fingerprint is the sum, modulo 2^64, of mix(word + kStep * (position + 1)) over a tensor's
 // 8-byte words, the last one padded with zeros. mix is a bijection, so a change to one word always
-// shows. The constants are those of MurmurHash3's finalizer.
+// shows. It multiplies 32 bits by 32, because AVX2 and GPUs have no wider product.
 constexpr uint64_t kStep = 0x9e3779b97f4a7c15;
 
-template <class V>
-GRADNORM_INLINE V mix(V x) {
-  x = (x ^ x >> 33) * uint64_t{0xff51afd7ed558ccd};
-  x = (x ^ x >> 33) * uint64_t{0xc4ceb9fe1a85ec53};
-  return x ^ x >> 33;
+// An even multiplier makes this a bijection.
+struct Stir {
+  template <class V>
+  GRADNORM_INLINE V operator()(V x, uint32_t multiplier) const {
+    x ^= (x & 0xffffffff) * uint64_t{multiplier};
+    return x << 32 | x >> 32;
+  }
+};
+
+template <class V, class Round = Stir>
+GRADNORM_INLINE V mix(V x, Round stir = {}) {
+  return stir(stir(stir(stir(x, 0x85ebca6a), 0xc2b2ae36), 0x9e3779b2), 0xa7d4eb2e);
 }
 
 }  // namespace gradnorm

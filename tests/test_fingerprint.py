@@ -16,10 +16,15 @@ def defined(tensor):
     dense = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.reshape(-1))
     data = dense.view(torch.uint8).numpy().tobytes()
     words = np.frombuffer(data + bytes(-len(data) % 8), "<u8")
-    x = words + np.arange(1, len(words) + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    for multiplier in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53, 1):
-        x = (x ^ x >> np.uint64(33)) * np.uint64(multiplier)
-    return int(x.sum().astype(np.int64))
+    positions = np.arange(1, len(words) + 1, dtype=np.uint64)
+    return int(mix(words + positions * np.uint64(0x9E3779B97F4A7C15)).sum().astype(np.int64))
+
+
+def mix(x):
+    for multiplier in (0x85EBCA6A, 0xC2B2AE36, 0x9E3779B2, 0xA7D4EB2E):
+        x = x ^ x.astype(np.uint32).astype(np.uint64) * np.uint64(multiplier)
+        x = x << np.uint64(32) | x >> np.uint64(32)
+    return x
 
 
 def computed(*tensors):
@@ -53,3 +58,11 @@ def test_small_changes_show(device, first, step, bit):
     swapped[both] = tensor[both[::-1]]
     negated[both] *= -1
     assert len(set(computed(tensor, flipped, swapped, negated))) == 4
+
+
+def test_any_flipped_bit_changes_the_sum_by_an_unforeseeable_amount():
+    """Two faults hide each other only if their amounts cancel."""
+    words = np.random.default_rng(0).integers(2**64, size=200_000, dtype=np.uint64)
+    for bit in range(64):
+        amounts = mix(words ^ np.uint64(1 << bit)) - mix(words)
+        assert len(np.unique(np.concatenate([amounts, -amounts]))) == 2 * len(words)

@@ -18,11 +18,15 @@ EDGE_TILE = tl.constexpr(256)
 
 
 @triton.jit
+def stir(x: tl.tensor, MULTIPLIER: tl.constexpr) -> tl.tensor:
+    x ^= x.to(tl.uint32).to(tl.uint64) * tl.full([], MULTIPLIER, tl.uint64)
+    return (x << 32) | (x >> 32)
+
+
+@triton.jit
 def mix(words: tl.tensor, positions: tl.tensor) -> tl.tensor:
     x = words + (positions + 1).to(tl.uint64) * tl.full([], 0x9E3779B97F4A7C15, tl.uint64)
-    x = (x ^ (x >> 33)) * tl.full([], 0xFF51AFD7ED558CCD, tl.uint64)
-    x = (x ^ (x >> 33)) * tl.full([], 0xC4CEB9FE1A85EC53, tl.uint64)
-    return x ^ (x >> 33)
+    return stir(stir(stir(stir(x, 0x85EBCA6A), 0xC2B2AE36), 0x9E3779B2), 0xA7D4EB2E)
 
 
 @triton.jit(do_not_specialize=["count", "chunks"])

@@ -15,12 +15,11 @@ void rewrite(char* data, int64_t bytes, Operation operation) {
     }
     return Format::encode(parts);
   };
-  int64_t at = 0;
-  for (; at + kPackBytes <= bytes; at += kPackBytes) {
-    prefetch(data + at);
-    const Pack pack = changed(load(data + at));
-    memcpy(data + at, &pack, kPackBytes);
-  }
+  const int64_t at = bytes / kPackBytes * kPackBytes;
+  for_each_pack(data, at, [&](Pack pack, int64_t offset) {
+    pack = changed(pack);
+    memcpy(data + offset, &pack, kPackBytes);
+  });
   if (at < bytes) {
     const Pack pack = changed(load_tail(data + at, bytes - at));
     memcpy(data + at, &pack, bytes - at);

@@ -6,14 +6,39 @@
 namespace gradnorm::cpu {
 namespace {
 
+using Words = Vector<uint64_t>;
+
+// Stir, in the instructions that the compiler does not find by itself.
+constexpr auto stir = [](Words x, uint32_t multiplier) {
+  const Words factor = Words{} + multiplier;
+#if defined(__AVX512F__)
+  return Words(
+      _mm512_ror_epi64(__m512i(x ^ Words(_mm512_mul_epu32(__m512i(x), __m512i(factor)))), 32));
+#elif defined(__AVX2__)
+  return Words(_mm256_shuffle_epi32(
+      __m256i(x ^ Words(_mm256_mul_epu32(__m256i(x), __m256i(factor)))), 0xb1));
+#else
+  return Stir()(x, factor[0]);
+#endif
+};
+
 uint64_t chunk_fingerprint(const Chunk& chunk) {
   constexpr int kWords = kPackBytes / 8;
-  Vector<uint64_t> keys{}, sums{}, last{};
+  Words keys{}, sums{}, last{};
   for (int lane = 0; lane < kWords; ++lane) keys[lane] = kStep * (chunk.offset / 8 + lane + 1);
-  for_each_pack(chunk.data, chunk.bytes, [&](Pack pack) {
-    last = mix(Vector<uint64_t>(pack) + keys);
-    sums += last;
-    keys += kStep * kWords;
+  const int64_t length = stream_bytes(chunk.bytes);
+  const Words apart = Words{} + kStep * (length / 8);
+  for (int64_t at = 0; at < length; at += kPackBytes, keys += kStep * kWords) {
+    Words key = keys;
+#pragma GCC unroll 4
+    for (int s = 0; s < kStreams; ++s, key += apart) {
+      sums += mix(Words(load(chunk.data + s * length + at)) + key, stir);
+    }
+  }
+  keys += (kStreams - 1) * apart;
+  const int64_t rest = chunk.bytes - kStreams * length;
+  for_each_pack(chunk.data + kStreams * length, rest, [&](Pack pack, int64_t at) {
+    sums += last = mix(Words(pack) + keys + kStep * (at / 8), stir);
   });
   // Take back the words of the last pack that are all padding.
   const int real_words = (chunk.bytes - 1) % kPackBytes / 8 + 1;

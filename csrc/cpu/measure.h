@@ -33,36 +33,31 @@ GRADNORM_INLINE T sum_lanes(Vector<T> x) {
 template <class Format, int P>
 double power_sum(const char* data, int64_t bytes, Pack& seen) {
   using Reals = Vector<typename Format::Real>;
-  constexpr int kSums = 4, kPacks = kSums / Format::kParts, kTerms = 16;
-  constexpr int64_t kStride = kPacks * kPackBytes;
+  constexpr int64_t kRunBytes = 16 / Format::kParts * kPackBytes;
   Vector<double> total{};
   Pack bits{};
-  for (int64_t at = 0; at < bytes;) {
-    Reals sums[kSums] = {};
-    const auto add = [&](Pack pack, int u) {
-      bits |= pack;
-      if (P == 1) pack = Pack(magnitudes<Format>(pack));
-      for (int part = 0; part < Format::kParts; ++part) {
-        const Reals x = Format::decode(pack, part);
-        sums[u * Format::kParts + part] += P == 1 ? x : x * x;
-      }
-    };
-    const int64_t end = bytes - at < kTerms * kStride ? bytes : at + kTerms * kStride;
-    for (; at + kStride <= end; at += kStride) {
-#pragma GCC unroll 4
-      for (int u = 0; u < kPacks; ++u) {
-        if (u * kPackBytes % 64 == 0) prefetch(data + at + u * kPackBytes);
-        add(load(data + at + u * kPackBytes), u);
-      }
+  const auto add = [&](Reals& sum, Pack pack) {
+    bits |= pack;
+    if (P == 1) pack = Pack(magnitudes<Format>(pack));
+    for (int part = 0; part < Format::kParts; ++part) {
+      const Reals x = Format::decode(pack, part);
+      sum += P == 1 ? x : x * x;
     }
+  };
+  const int64_t length = stream_bytes(bytes);
+  for (int64_t at = 0; at < length;) {
+    Reals sums[kStreams] = {};
+    for (const int64_t end = at + kRunBytes < length ? at + kRunBytes : length; at < end;
+         at += kPackBytes) {
 #pragma GCC unroll 4
-    for (int u = 0; u < kPacks; ++u) {
-      if (at >= end) break;
-      add(end - at < kPackBytes ? load_tail(data + at, end - at) : load(data + at), u);
-      at += kPackBytes;
+      for (int s = 0; s < kStreams; ++s) add(sums[s], load(data + s * length + at));
     }
     total += widen((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
+  Reals rest{};
+  for_each_pack(data + kStreams * length, bytes - kStreams * length,
+                [&](Pack pack, int64_t) { add(rest, pack); });
+  total += widen(rest);
   seen = bits;
   return sum_lanes<double>(total);
 }
@@ -72,7 +67,7 @@ template <class Format>
 double peak_of(const char* data, int64_t bytes) {
   using Bits = typename Format::Bits;
   Vector<Bits> peaks{};
-  for_each_pack(data, bytes, [&](Pack pack) {
+  for_each_pack(data, bytes, [&](Pack pack, int64_t) {
     const auto next = magnitudes<Format>(pack);
     peaks = next > peaks ? next : peaks;
   });
@@ -86,7 +81,7 @@ double peak_of(const char* data, int64_t bytes) {
 template <class Format>
 double scaled_sum(const char* data, int64_t bytes, double peak, double p) {
   double sum = 0;
-  for_each_pack(data, bytes, [&](Pack pack) {
+  for_each_pack(data, bytes, [&](Pack pack, int64_t) {
     for (int part = 0; part < Format::kParts; ++part) {
       const auto x = Format::decode(pack, part);
       for (unsigned lane = 0; lane < kPackBytes / sizeof x[0]; ++lane) {

@@ -46,19 +46,25 @@ GRADNORM_INLINE Pack load_tail(const char* data, int64_t bytes) {
 #endif
 }
 
-// The hardware prefetcher stops at every 4 KB page, so ask for the next one ahead of time.
-GRADNORM_INLINE void prefetch(const char* data) {
-  __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(data) + 4096), 0, 2);
+// A chunk is read at several places at once. The hardware prefetcher stops at every 4 KB page, and
+// the other streams keep the memory busy meanwhile. Software prefetches measured slower.
+constexpr int kStreams = 4;
+
+GRADNORM_INLINE int64_t stream_bytes(int64_t bytes) {
+  return bytes / (kStreams * kPackBytes) * kPackBytes;
 }
 
+// Calls visit(pack, offset) for each pack, in no set order.
 template <class Visit>
 GRADNORM_INLINE void for_each_pack(const char* data, int64_t bytes, Visit visit) {
-  int64_t at = 0;
-  for (; at + kPackBytes <= bytes; at += kPackBytes) {
-    prefetch(data + at);
-    visit(load(data + at));
+  const int64_t length = stream_bytes(bytes);
+  for (int64_t at = 0; at < length; at += kPackBytes) {
+#pragma GCC unroll 4
+    for (int s = 0; s < kStreams; ++s) visit(load(data + s * length + at), s * length + at);
   }
-  if (at < bytes) visit(load_tail(data + at, bytes - at));
+  for (int64_t at = kStreams * length; at < bytes; at += kPackBytes) {
+    visit(at + kPackBytes <= bytes ? load(data + at) : load_tail(data + at, bytes - at), at);
+  }
 }
 
 template <class R, class B>

@@ -9,7 +9,8 @@ from torch._subclasses import FakeTensor
 
 from .base import Action, Write
 
-_STEP, _MIX = 0x9E3779B97F4A7C15, (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53)  # csrc/arithmetic.h
+# The constants of the fingerprint in csrc/arithmetic.h. _STEP is the same bits, as an int64.
+_STEP, _MIX = 0x9E3779B97F4A7C15 - 2**64, (0x85EBCA6A, 0xC2B2AE36, 0x9E3779B2, 0xA7D4EB2E)
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -126,10 +127,6 @@ def rewrite(tensor: Tensor, action: Action, operand: Tensor) -> None:
         )
 
 
-def _signed(number: int) -> int:
-    return (number + (1 << 63)) % (1 << 64) - (1 << 63)
-
-
 def fingerprint(tensor: Tensor) -> Tensor:
     """The fingerprint of a contiguous tensor, as csrc/arithmetic.h defines it."""
     data = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
@@ -140,8 +137,9 @@ def fingerprint(tensor: Tensor) -> Tensor:
         words = total.new_zeros(-(-len(piece) // 8))
         words.view(torch.uint8)[: len(piece)] = piece
         positions = torch.arange(start // 8 + 1, start // 8 + 1 + len(words), device=words.device)
-        words += positions * _signed(_STEP)
-        for multiplier in (*_MIX, 1):
-            words = (words ^ (words >> 33 & 0x7FFFFFFF)) * _signed(multiplier)
+        words += positions * _STEP
+        for multiplier in _MIX:
+            words ^= (words & 0xFFFFFFFF) * multiplier
+            words = words << 32 | words >> 32 & 0xFFFFFFFF
         total += words.sum()
     return total

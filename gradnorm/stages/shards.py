@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -45,15 +46,15 @@ class Shards:
 
     def replicated(self, result: Tensor) -> Tensor:
         """The result as torch gives it: a DTensor if every input is on one mesh."""
-        from torch.distributed.tensor import DTensor, Replicate
-
         mesh = self.layouts[0][0]
         if any(other != mesh for other, _ in self.layouts) or (
             -1 in self.kinds
             and any(k < 0 and t is not None for k, t in zip(self.kinds, self.locals))
         ):
             return result
-        return DTensor.from_local(result, mesh, [Replicate()] * mesh.ndim, run_check=False)
+        return dtensor_type()(
+            result, _scalar_spec(mesh, id(mesh), result.dtype), requires_grad=False
+        )
 
 
 def local_of(tensor: Any) -> Tensor:
@@ -70,8 +71,33 @@ def unwrapped(tensors: Sequence[Any]) -> list[Any]:
 
 def has_dtensor(*lists: Sequence[Any]) -> bool:
     DTensor = dtensor_type()
+    if DTensor and lists[0] and type(lists[0][0]) is DTensor:
+        return True
     kinds = {*map(type, chain(*lists))} if DTensor else ()
     return any(issubclass(kind, DTensor) for kind in kinds)
+
+
+# Comparing placements costs a microsecond, and DTensors keep theirs from step to step.
+_seen: dict[int, tuple[Any, Any]] = {}  # a spec's own placements and its layout, by its id
+_layouts: dict[tuple[int, Any], Layout] = {}  # one object for each distinct layout
+_UNSEEN, _MOST_SEEN = (None, None), 1 << 18
+
+
+def _remember(spec: Any) -> Layout:
+    if len(_seen) > _MOST_SEEN:
+        _seen.clear()
+    layout = _layouts.setdefault((id(spec.mesh), spec.placements), (spec.mesh, spec.placements))
+    _seen[id(spec)] = spec.placements, layout
+    return layout
+
+
+@cache
+def _scalar_spec(mesh: Any, identity: int, dtype: torch.dtype) -> Any:
+    """`identity` tells a mesh from an equal one whose groups are gone."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    scalar = torch.empty((), dtype=dtype, device=mesh.device_type)
+    return DTensor.from_local(scalar, mesh, [Replicate()] * mesh.ndim, run_check=False)._spec
 
 
 def find_shards(tensors: Sequence[Any], owners: Sequence[Any]) -> Shards | None:
@@ -80,13 +106,12 @@ def find_shards(tensors: Sequence[Any], owners: Sequence[Any]) -> Shards | None:
         return None
     DTensor = dtensor_type()
     out = Shards(list(tensors), [], [], [], [], False)
-    known: dict[tuple[int, Any], int] = {}
-    mesh = placements = None
-    kind = position = -1
+    known: dict[int, int] = {}  # kinds, by the id of the layout
+    position = -1
     for slot, tensor in enumerate(tensors):
         if isinstance(tensor, DTensor):
-            spec = tensor._spec
-            out.locals[slot] = local_of(tensor)
+            spec, local = tensor._spec, tensor._local_tensor
+            out.locals[slot] = local if type(local) is Tensor else local_of(tensor)
             out.wrappers.append(tensor)
         elif (
             owners
@@ -97,11 +122,12 @@ def find_shards(tensors: Sequence[Any], owners: Sequence[Any]) -> Shards | None:
         else:
             out.kinds.append(-1)
             continue
-        if spec.mesh is not mesh or spec.placements != placements:
-            mesh, placements = spec.mesh, spec.placements
-            kind = known.setdefault((id(mesh), placements), len(known))
-            if kind == len(out.layouts):
-                out.layouts.append((mesh, placements))
+        placements, layout = _seen.get(id(spec), _UNSEEN)
+        if placements is not spec.placements or layout[0] is not spec.mesh:
+            layout = _remember(spec)
+        if (kind := known.get(id(layout))) is None:
+            kind = known[id(layout)] = len(out.layouts)
+            out.layouts.append(layout)
         out.kinds.append(kind)
         position += 1
         if tensor is None:
