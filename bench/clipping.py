@@ -73,13 +73,14 @@ def run_list(
     dtype: str,
     cases: Sequence[str],
     detailed: bool = True,
+    most_sets: int = 16,
 ) -> Iterator[Row]:
     device, size = settings.device, size_of(shapes, DTYPES[dtype])
     common = {"workload": workload, "dtype": dtype, "tensors": len(shapes), "bytes": size}
     if not fits(size, device):
         yield common | {"case": "all", "peer": "all", "missing": "does not fit in memory"}
         return
-    rotation = Rotation(shapes, DTYPES[dtype], device)
+    rotation = Rotation(shapes, DTYPES[dtype], device, most_sets)
     torch.compiler.reset()
     for name in cases:
         case = CASES[name]
@@ -127,12 +128,18 @@ def options(settings: Settings) -> Iterator[Row]:
 def small(settings: Settings) -> Iterator[Row]:
     """Lists on which the host's time decides."""
     for count, size in ((2000, 4096), (300, 16)):
-        yield from run_list(settings, *uniform(count, size), "fp32", ["no clip", "clip"])
+        name, shapes = uniform(count, size)
+        yield from run_list(settings, name, shapes, "fp32", ["no clip", "clip"])
+        yield from run_list(
+            settings, f"{name}, not rotated", shapes, "fp32", ["no clip", "clip"], False, 1
+        )
 
 
 def counts(settings: Settings) -> Iterator[Row]:
     for count in (1, 10, 100, 1000, 10_000, 100_000)[: 4 if settings.quick else None]:
-        yield from run_list(settings, *uniform(count, 16), "fp32", ["no clip", "clip"], False)
+        yield from run_list(
+            settings, *uniform(count, 16), "fp32", ["norm", "no clip", "clip"], False
+        )
 
 
 def sizes(settings: Settings) -> Iterator[Row]:

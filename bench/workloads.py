@@ -15,7 +15,7 @@ from gradnorm.stages.gather import gather
 Shapes = list[tuple[int, ...]]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 MAX_NORM = 100.0  # large enough that billions of fp16 elements stay normal numbers
-_ROTATED_BYTES, _MOST_SETS, _MOST_TENSORS = 400 << 20, 16, 40_000
+_ROTATED_BYTES, _MOST_TENSORS = 400 << 20, 40_000
 
 
 def gpt2() -> Shapes:
@@ -109,8 +109,9 @@ class Gradients:
 class Rotation:
     """Enough sets of gradients that each has left the cache when its turn comes."""
 
-    def __init__(self, shapes: Shapes, dtype: torch.dtype, device: torch.device) -> None:
-        self.size = size_of(shapes, dtype)
-        count = min(-(-_ROTATED_BYTES // self.size), _MOST_SETS, _MOST_TENSORS // len(shapes))
+    def __init__(self, shapes: Shapes, dtype: torch.dtype, device: torch.device, most: int) -> None:
+        count = min(
+            -(-_ROTATED_BYTES // size_of(shapes, dtype)), most, _MOST_TENSORS // len(shapes)
+        )
         self.sets = [Gradients(shapes, dtype, device) for _ in range(max(1, count))]
         self.next = cycle(self.sets).__next__

@@ -10,8 +10,7 @@
 
 namespace gradnorm {
 
-// `context` is the device and stream for CUDA, and the thread count for the CPU. Other integers are
-// addresses.
+// `context` is the stream for CUDA and the thread count for the CPU. Other integers are addresses.
 template <class Context>
 void bind_kernels(pybind11::module_& module, void (*measure)(Rows, double, Norms, Context),
                   void (*apply)(Rows, Write, Context),
@@ -30,7 +29,7 @@ void bind_kernels(pybind11::module_& module, void (*measure)(Rows, double, Norms
   module.def(
       "measure",
       [=](Bytes bytes, double p, uintptr_t total, uintptr_t scratch, uintptr_t per_tensor,
-          uintptr_t rounded, Context context) {
+          uintptr_t rounded, uintptr_t context) {
         const Rows rows = rows_of(bytes);
         if (!total || !scratch) throw pybind11::value_error("real gradients under a fake mode");
         Norms out{};
@@ -42,19 +41,20 @@ void bind_kernels(pybind11::module_& module, void (*measure)(Rows, double, Norms
           out.own = out.counted + rows.chunks();
           out.rows = reinterpret_cast<Row*>(out.own + rows.chunks());
         }
-        measure(rows, p, out, context);
+        measure(rows, p, out, Context(context));
       },
       Unlocked());
   module.def(
       "apply",
-      [=](Bytes bytes, int action, Number value, Number limit, Context context) {
-        apply(rows_of(bytes), {Action(action), scalar_of(value), scalar_of(limit)}, context);
+      [=](Bytes bytes, int action, Number value, Number limit, uintptr_t context) {
+        apply(rows_of(bytes), {Action(action), scalar_of(value), scalar_of(limit)},
+              Context(context));
       },
       Unlocked());
   module.def(
       "fingerprint",
-      [=](Bytes bytes, uintptr_t out, Context context) {
-        fingerprint(rows_of(bytes), reinterpret_cast<uint64_t*>(out), context);
+      [=](Bytes bytes, uintptr_t out, uintptr_t context) {
+        fingerprint(rows_of(bytes), reinterpret_cast<uint64_t*>(out), Context(context));
       },
       Unlocked());
 }

@@ -190,8 +190,9 @@ class Clipper:
                 scaling = stepping.Scaling(scaler, optimizers)
             scale = scaling.scale if scaling else None
             gradients = gradients_of(self._named, self._grad_of)
-            if scale is not None and self._grad_of is None:
-                stepping.require_same_gradients(gradients, optimizers)
+            if scale is not None:
+                buffered = self._named.values() if self._grad_of else None
+                stepping.require_same_gradients(gradients, optimizers, buffered)
             gathered = self._survey.gather(gradients)
             if gathered.half and scale is not None and not all(map(stepping.is_fused, optimizers)):
                 raise ValueError(
@@ -213,7 +214,9 @@ class Clipper:
         if scale is not None:
             norm = norm / scale
             norms = norms / scale if norms is not None and survey.per_parameter else norms
-        total = norm.to(self._dtype)
+        # Across ranks only the parameters' dtypes are agreed on, and all must judge alike.
+        dtype = torch.float64 if gathered.wide and faults is None else self._dtype
+        total = norm.to(dtype)
         nonfinite = ~(total < torch.inf)
         shown = norms if self._policy.per_parameter else None
         decision = self._policy.decide(self._state, norm, shown)
@@ -222,8 +225,8 @@ class Clipper:
         )
         report = Report(
             total,
-            decision.max_norm.to(self._dtype, copy=True),
-            verdict.coefficient.to(self._dtype),
+            decision.max_norm.to(dtype, copy=True),
+            verdict.coefficient.to(dtype),
             nonfinite,
             verdict.skipped,
             Details(survey.names, survey.p, norms, present, faults, self._wants_norms),

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from . import _C
 from .backends.base import move
+from .stages.shards import unwrapped
 
 
 def listed_optimizers(optimizer: Any) -> list[Optimizer]:
@@ -28,8 +29,12 @@ def parameters_of(optimizers: Sequence[Optimizer]) -> tuple[Tensor, ...]:
 
 
 def is_fused(optimizer: Optimizer) -> bool:
-    """Whether it reads `found_inf` and `grad_scale` on the device."""
-    return getattr(optimizer, "_step_supports_amp_scaling", False)
+    """Whether it will read `found_inf` and `grad_scale`, once they are set on this very object.
+
+    A wrapper shows its inner optimizer's flag, and a loaded state_dict can turn `fused` off.
+    """
+    supported = vars(optimizer).get("_step_supports_amp_scaling", False)
+    return supported and all(group.get("fused") for group in optimizer.param_groups)
 
 
 class Scaling:
@@ -61,10 +66,26 @@ class Scaling:
             self._records[key].update(stage=stage, found_inf_per_device=found)
 
 
-def require_same_gradients(gradients: list[Any], optimizers: Sequence[Optimizer]) -> None:
-    """Any other gradient would reach its optimizer still scaled, or unscaled twice."""
-    ours = {id(None), *map(id, gradients)}
-    theirs = {id(None), *map(id, _C.gradients_of(parameters_of(optimizers)))}
+def require_same_gradients(
+    gradients: list[Any], optimizers: Sequence[Optimizer], buffered: Iterable[Tensor] | None
+) -> None:
+    """Any other gradient would reach its optimizer still scaled, or unscaled twice.
+
+    `buffered` are parameters whose gradients live in buffers, which the optimizer may get later.
+    """
+    stepped = parameters_of(optimizers)
+    if buffered is None:
+        ours, theirs = (
+            {id(None), *map(id, each)} for each in (gradients, _C.gradients_of(stepped))
+        )
+    else:
+        known = set(map(id, buffered))
+        others = _C.gradients_of(tuple(p for p in stepped if id(p) not in known))
+        ours, theirs = (
+            {t.data_ptr() for t in unwrapped(each) if isinstance(t, Tensor)}
+            for each in (gradients, others)
+        )
+        theirs |= ours
     if ours != theirs:
         raise ValueError(
             f"with a scaler, the Clipper and the optimizer must hold the same gradients, but "

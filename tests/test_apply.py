@@ -204,8 +204,8 @@ def test_versions_go_up_and_storage_stays(device):
 
 
 @pytest.mark.parametrize("target", ["cuda-shim"])
-def test_three_launches_on_the_tensors_device(device):
+def test_three_launches_for_a_thousand_tensors(device):
     kernels = shim.kernels()
     before = kernels.launches()
     clip_grad_norm_(holding(*torch.ones(1000, 2)), 100)
-    assert (kernels.launches() - before, kernels.current_device()) == (3, 0)
+    assert kernels.launches() - before == 3

@@ -338,3 +338,12 @@ def test_every_nth_step_warning_and_off():
 def test_wrong_settings(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         Loop(network(), **setting)
+
+
+@on(4, nccl=False)
+def test_a_tied_group_can_be_notified_too(ranks):
+    mesh, model = grid(ranks, "pp", "dp"), nn.Linear(2, 2)
+    groups = {"group": mesh["dp"], "tied": {"weight": mesh["pp"]}, "notify": mesh["pp"]}
+    model.bias.data[0] += ranks.rank == 1
+    with pytest.raises(CheckFailed, match="'bias' on rank 1"):
+        SanityChecks(model, torch.optim.SGD(model.parameters()), **groups).before_step()

@@ -261,3 +261,9 @@ def test_format_1_stays_readable():
         }
     )
     assert (clipper.clip_().max_norm, clipper.skipped_steps) == (6, 7)
+
+
+def test_a_float64_buffer_gives_a_float64_norm():
+    buffer = torch.full((4,), 1e200, dtype=torch.float64)
+    report = Clipper(nn.Parameter(torch.ones(4)), grad_of=lambda *_: buffer).clip_()
+    assert_norm(report.total_norm, 2e200)

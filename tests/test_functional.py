@@ -19,6 +19,7 @@ from gradnorm import (
     clip_grads_with_norm_,
     get_total_norm,
 )
+from gradnorm.backends.base import blanks
 
 WRITERS = [clip_grad_norm_, clip_grad_value_, lambda p, m: clip_grads_with_norm_(p, m, 100.0)]
 
@@ -187,3 +188,14 @@ def test_choosing_a_backend(monkeypatch):
     with pytest.raises(ValueError, match="GRADNORM_BACKEND"):
         get_total_norm(worked_example())
     assert get_total_norm(worked_example(), backend="cpu") == 13
+
+
+def test_real_gradients_under_a_fake_mode_are_refused_and_leave_no_trace():
+    blanks.cache_clear()
+    gradients = worked_example()
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True),
+        pytest.raises((ValueError, RuntimeError), match=r"(?i)fake"),
+    ):
+        get_total_norm(gradients)
+    assert get_total_norm(gradients) == 13

@@ -174,3 +174,11 @@ def test_refusals(place):
     with pytest.raises(ValueError, match=r"lacks 'rare\.bias'"):
         masters.load_state_dict(state)
     assert model.first.weight.any()
+
+
+def test_a_loader_that_writes_through_data_is_followed(place):
+    model = Model(place)
+    optimizer = optim.SGD(MasterGrads(model).parameters(), 0)
+    model.first.bias.data.fill_(7)
+    train(model, optimizer, 1)
+    assert (model.first.bias == 7).all()

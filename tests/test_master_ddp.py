@@ -100,3 +100,13 @@ def test_what_cannot_be_combined_is_refused(ranks):
         later.register_comm_hook(None, allreduce_hook)
     with pytest.raises(ValueError, match="FSDP"):
         MasterGrads(fully_shard(nn.Linear(2, 2), mesh=grid(ranks, "dp")))
+
+
+@on(2)
+def test_a_gradient_penalty_is_averaged_too(ranks):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Tanh()).to(ranks.device, torch.bfloat16)
+    masters = MasterGrads(ddp := DistributedDataParallel(model))
+    x = torch.full((1, 2), 1.0 + ranks.rank).to(model[0].weight).requires_grad_()
+    (slope,) = torch.autograd.grad(ddp(x).sum(), x, create_graph=True)
+    slope.square().sum().backward()
+    assert_same_everywhere([parameter.grad.tolist() for parameter in masters.parameters()])

@@ -184,3 +184,37 @@ def test_a_disabled_or_unused_scaler():
         Clipper(model).step(model)
     report = Clipper(model).step(optimizer, torch.amp.GradScaler("cpu", enabled=False))
     oracle.assert_norm(report.total_norm, total)
+
+
+def wrapped_by_fabric(optimizer):
+    import lightning
+
+    return lightning.Fabric(accelerator="cpu").setup_optimizers(optimizer)
+
+
+def loaded_from_unfused(optimizer):
+    optimizer.load_state_dict(optim.AdamW(optimizer.param_groups[0]["params"]).state_dict())
+    return optimizer
+
+
+@pytest.mark.parametrize("change", [wrapped_by_fabric, loaded_from_unfused])
+def test_an_optimizer_that_only_seems_fused_is_skipped_on_the_host(change):
+    model = network()
+    optimizer, clipper = change(optim.AdamW(model.parameters(), fused=True)), Clipper(model)
+    loss_of(model, 0).backward()
+    clipper.step(optimizer)
+    before = copy.deepcopy(model)
+    model[0].bias.grad[0] = math.nan
+    assert clipper.step(optimizer).skipped
+    assert all(map(torch.equal, model.parameters(), before.parameters()))
+
+
+def test_grad_of_leaves_no_gradient_scaled():
+    model = network()
+    scaler, copies = scaled_backward(model), list(copy.deepcopy(model[0]).parameters())
+    clipper = Clipper(model[0], grad_of=lambda _, parameter: parameter.grad)
+    with pytest.raises(ValueError, match="2 are only the optimizer's"):
+        clipper.step(optim.SGD(model.parameters()), scaler)
+    for master, parameter in zip(copies, model[0].parameters()):
+        master.grad = parameter.grad.view_as(master)
+    assert not clipper.step(optim.SGD(copies), scaler).skipped

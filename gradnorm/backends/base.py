@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from .._C import Table
 
@@ -65,9 +66,9 @@ def device_of(index: int) -> torch.device:
 def blanks(index: int) -> tuple[Tensor, Tensor]:
     """An fp32 and a float64 scalar on a table's device, for empty_like: it is the fastest."""
     device = device_of(index)
-    return torch.empty((), dtype=torch.float32, device=device), torch.empty(
-        (), dtype=torch.float64, device=device
-    )
+    with unset_fake_temporarily():
+        single = torch.empty((), dtype=torch.float32, device=device)
+        return single, torch.empty_like(single, dtype=torch.float64)
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:

@@ -1,5 +1,6 @@
 """The C++ kernels for the CPU and for CUDA, which have the same bindings."""
 
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -29,7 +30,7 @@ class _Native:
 
     module: ModuleType
 
-    def context(self, table: Table) -> Any:
+    def context(self, table: Table) -> int:
         raise NotImplementedError
 
     def measure(
@@ -73,6 +74,16 @@ class CpuKernels(_Native):
         return torch.get_num_threads()
 
 
+def _on_its_device(method: Callable[..., Any]) -> Any:
+    """With torch's guard, since cudaSetDevice would leave a context on the device it returns to."""
+
+    def guarded(self: _Native, table: Table, *arguments: Any) -> Any:
+        with torch.cuda.device(table.index):
+            return method(self, table, *arguments)
+
+    return guarded
+
+
 class CudaKernels(_Native):
     def why_not(self, device: torch.device) -> str | None:
         if device.type != "cuda" or torch.version.hip:
@@ -83,10 +94,16 @@ class CudaKernels(_Native):
             return "torch sees no CUDA device"
         self.module = import_module("gradnorm._cuda")
         try:
-            self.module.probe(torch.cuda.current_device() if device.index is None else device.index)
+            with torch.cuda.device(device):
+                self.module.probe()
         except RuntimeError as error:
             return f"{error} (check the driver, and TORCH_CUDA_ARCH_LIST at build time)"
         return None
 
-    def context(self, table: Table) -> tuple[int, int]:
-        return table.index, table.stream()
+    def context(self, table: Table) -> int:
+        return table.stream()
+
+    measure = _on_its_device(_Native.measure)
+    apply = _on_its_device(_Native.apply)
+    clip = _on_its_device(_Native.clip)
+    fingerprint = _on_its_device(_Native.fingerprint)

@@ -120,15 +120,10 @@ class SanityChecks:
             return
         checks = set(MOMENTS[moment]) - self._without
         # From the parameters alone, so that a rank that fails below meets the others all the same.
-        groups = (
-            [*self._copies(self._named, "")]
-            if checks & {"weights", "gradients", "optimizer"}
-            else []
-        )
-        groups += [
-            *(g for _, g in self._tied.values()),
-            *audience(self._named.values(), self._group, self._notify),
-        ]
+        compares = not checks.isdisjoint({"weights", "gradients", "optimizer"})
+        groups = [group for _, group in self._tied.values()]
+        groups += self._copies(self._named, "") if compares else []
+        groups += [*audience(self._named.values(), self._group), *audience((), self._notify)]
         with sharing_errors(moment, groups):
             if self._masters:
                 self._masters._share_gradients()

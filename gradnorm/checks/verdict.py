@@ -24,7 +24,7 @@ Groups = list["dist.ProcessGroup"]
 def audience(tensors: Iterable[Any], *groups: Group) -> Groups:
     """The groups that must hear of a failure: those that share these tensors, and those given."""
     shared = topology_of(list(tensors), None, None).groups
-    return [group for group in (*shared, *groups) if group is not None]
+    return [group for group in (*groups, *shared) if group is not None]
 
 
 def _joined(flags: list[Tensor | bool], device: torch.device) -> Tensor:
@@ -36,12 +36,14 @@ def _joined(flags: list[Tensor | bool], device: torch.device) -> Tensor:
 
 
 def _exchange(probes: list[Probe], comparisons: Comparisons, groups: Groups) -> list[Problem]:
-    groups = list(dict.fromkeys(groups))
+    rounds = [(group, comparisons.get(group)) for group in dict.fromkeys(groups)]
+    if groups and groups[-1] is not rounds[-1][0]:  # the last must hear what later rounds found
+        rounds.append((groups[-1], None))
     flags = [probe.failed for probe in probes]
     near = next((f.device for f in flags if isinstance(f, Tensor) and not f.is_cpu), CPU)
     outcomes = []
-    for group in groups:
-        checksum = comparisons[group].checksum() if group in comparisons else None
+    for group, comparison in rounds:
+        checksum = comparison.checksum() if comparison else None
         near = record_device(group, near if checksum is None else checksum.device)
         failed = _joined(flags, near).long()
         mine = torch.zeros_like(failed) if checksum is None else move(checksum, near)
@@ -57,11 +59,11 @@ def _exchange(probes: list[Probe], comparisons: Comparisons, groups: Groups) -> 
     problems = [
         Problem(*fault, rank) for probe in probes if probe.failed for fault in probe.explain()
     ]
-    for group, (differ, failed) in zip(groups, outcomes):
+    for (group, comparison), (differ, failed) in zip(rounds, outcomes):
         if failed:
             problems = list(dict.fromkeys(chain(*everyones(problems, group).values())))
         if differ:
-            problems += (comparisons.get(group) or Comparison({}, group, Tolerance())).problems()
+            problems += (comparison or Comparison({}, group, Tolerance())).problems()
     return problems
 
 
@@ -77,5 +79,7 @@ def sharing_errors(check: str, groups: Groups) -> Iterator[None]:
 
 def verdict(check: str, probes: list[Probe], comparisons: Comparisons, groups: Groups) -> None:
     """Raise CheckFailed if anything is wrong here or on a rank that `groups` lead to."""
-    if problems := _exchange(probes, comparisons, [*groups, *comparisons]):
+    if problems := _exchange(
+        probes, comparisons, [*(g for g in comparisons if g not in groups), *groups]
+    ):
         raise CheckFailed(check, problems)

@@ -48,7 +48,8 @@ class ClipperCallback(Callback):
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         parameters, at = parameters_of([optimizer]), trainer.optimizers.index(optimizer)
-        if all(parameter.grad is None for parameter in parameters):
+        alone = self._settings.get("group") is self._settings.get("replicas") is None
+        if alone and all(parameter.grad is None for parameter in parameters):
             return  # training_step returned None, and Lightning leaves the scaler alone
         if len(parameters) != self._sizes[at]:  # a fine-tuning schedule has added some
             state, self._sizes[at] = self.clippers[at].state_dict(), len(parameters)

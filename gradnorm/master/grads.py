@@ -31,7 +31,8 @@ class _Pair:
         earlier, half.grad = half.grad, None
         half.grad_dtype = torch.float32  # autograd now converts a gradient before it adds it
         self.shared = half.grad = self.master.grad = None if earlier is None else earlier.float()
-        self.note_versions()
+        # Loaders write through `.data`, which no version shows, so the first use compares values.
+        self.versions = -1, self.master._version
 
     def note_versions(self) -> None:
         self.versions = self.half._version, self.master._version

@@ -134,6 +134,9 @@ class Reducer:
 
     @torch.no_grad()
     def _finish(self) -> None:
+        if all(len(bucket.waiting) == len(bucket.parameters) for bucket in self._buckets):
+            self._running = False  # autograd.grad, as for a gradient penalty: backward is to come
+            return
         for bucket in self._buckets:
             if bucket.stale or not bucket.work:  # the mean of means is the same mean
                 bucket.launch(self._group, self._set_grad)

@@ -66,8 +66,7 @@ class ShimKernels(CudaKernels):
         spec = importlib.util.spec_from_file_location("shim._cuda", library)
         self.module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(self.module)
-        runtime = ctypes.CDLL(str(library))
-        self.launches, self.current_device = runtime.shim_launches, runtime.shim_device
+        self.launches = ctypes.CDLL(str(library)).shim_launches
 
     def why_not(self, device):
         return None if device.type == "cpu" else "the shim takes CPU tensors"

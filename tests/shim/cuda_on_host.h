@@ -79,9 +79,6 @@ void gradnorm::cuda::launch(void (*kernel)(Arguments...), uint32_t blocks, cudaS
                             const Arguments&... arguments) {
   static_assert((sizeof(Arguments) + ...) <= 32764, "CUDA's limit on kernel arguments");
   if (!blocks) check(cudaErrorInvalidConfiguration);
-  int device;
-  check(cudaGetDevice(&device));
-  if (device != -1) check(cudaErrorInvalidDevice);  // the index of the CPU's table
   ++shim::launches;
   shim::Block block;
   std::vector<std::jthread> threads;

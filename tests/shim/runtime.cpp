@@ -3,18 +3,10 @@
 
 int shim::launches = 0;
 
-static int current_device = 0;
-
 extern "C" int shim_launches() { return shim::launches; }
-extern "C" int shim_device() { return current_device; }
 
 cudaError_t cudaGetDevice(int* device) {
-  *device = current_device;
-  return cudaSuccess;
-}
-
-cudaError_t cudaSetDevice(int device) {
-  current_device = device;
+  *device = 0;
   return cudaSuccess;
 }
 
