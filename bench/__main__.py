@@ -1,7 +1,6 @@
 """Times gradnorm beside its peers. Under torchrun it runs the suites that need ranks."""
 
 import argparse
-import json
 import os
 import platform
 import re
@@ -20,16 +19,18 @@ import gradnorm
 
 from . import ROOT, clipping, plots, ranks, report, training
 from .bandwidth import bandwidth
+from .timing import Row
 from .workloads import DTYPES, MODELS
 
 SUITES = {
     "models": clipping.models,
     "small": clipping.small,
-    "counts": clipping.counts,
-    "sizes": clipping.sizes,
-    "options": clipping.options,
     "step": training.step,
+    "options": clipping.options,
+    "sizes": clipping.sizes,
+    "counts": clipping.counts,
 }
+QUICK = {"cpu": "ResNet-50", "cuda": "Llama-3 8B"}
 RANK_SUITES = {"dtensor": ranks.dtensor, "checks": ranks.checks}
 
 
@@ -100,35 +101,25 @@ def main() -> None:
         device,
         quick,
         arguments.seconds or (0.2 if quick or device.type == "cuda" else 3),
-        arguments.workloads or (["ResNet-50"] if quick else list(MODELS)),
+        arguments.workloads or ([QUICK[device.type]] if quick else list(MODELS)),
         arguments.dtypes or list(DTYPES)[: 2 if quick else None],
         ["GPT-2"] if arguments.compile is None and not quick else arguments.compile or [],
         bandwidth(device),
     )
-    rows, start = [], time.monotonic()
+    rows: list[Row] = []
+    results, start = {"environment": environment(settings), "rows": rows}, time.monotonic()
     for suite in arguments.suites:
-        races = groupby(
-            (SUITES | RANK_SUITES)[suite](settings),
-            lambda row: (row["workload"], row["dtype"], row["case"]),
-        )
-        for key, raced in races:
+        for key, raced in groupby((SUITES | RANK_SUITES)[suite](settings), report.race_of):
             rows += [{"suite": suite} | row for row in raced]
             if speaks:
-                print(
-                    f"[{time.monotonic() - start:4.0f} s] {suite}:", ", ".join(key), file=sys.stderr
-                )
+                print(f"[{time.monotonic() - start:4.0f} s] {suite}:", *key, file=sys.stderr)
+            if speaks and arguments.out:  # as it goes, so that an interrupted run leaves its part
+                report.save(results, arguments.out)
     if dist.is_initialized():
         dist.destroy_process_group()
-    if not speaks:
-        return
-    results = {"environment": environment(settings), "rows": rows}
-    print(report.summary(results))
-    if arguments.out:
-        arguments.out.mkdir(parents=True, exist_ok=True)
-        lines = ",\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
-        text = f'{{"environment": {json.dumps(results["environment"])},\n"rows": [\n{lines}\n]}}\n'
-        (arguments.out / "results.json").write_text(text, "utf-8")
-        (arguments.out / "results.md").write_text(report.markdown(results), "utf-8")
+    if speaks:
+        print(report.summary(results))
+    if speaks and arguments.out:
         plots.save(results, arguments.out)
 
 

@@ -1,7 +1,9 @@
-"""Results as Markdown."""
+"""Results as JSON and Markdown."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from .bandwidth import READ
@@ -11,12 +13,16 @@ from .timing import Row
 Results = dict[str, Any]
 
 
+def race_of(row: Row) -> tuple[str, str, str]:
+    return row["workload"], row["dtype"], row["case"]
+
+
 def races(rows: Iterable[Row]) -> dict[tuple[str, str, str], dict[str, Row]]:
     """The measured rows by workload, dtype and case, and then by peer."""
     found: dict[tuple[str, str, str], dict[str, Row]] = defaultdict(dict)
     for row in rows:
         if "missing" not in row:
-            found[row["workload"], row["dtype"], row["case"]][row["peer"]] = row
+            found[race_of(row)][row["peer"]] = row
     return found
 
 
@@ -103,3 +109,9 @@ def markdown(results: Results) -> str:
         f"# Benchmark results\n\n{summary(results)}\n## Every figure\n\n"
         f"Times are medians ± half the interquartile range.\n\n{_table(header, lines)}"
     )
+
+
+def save(results: Results, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "results.json").write_text(json.dumps(results, ensure_ascii=False), "utf-8")
+    (folder / "results.md").write_text(markdown(results), "utf-8")

@@ -17,6 +17,7 @@ Call = Callable[[], Any]
 Trial = Callable[[], AbstractContextManager[Call]]
 Row = dict[str, Any]
 _CYCLES_PER_SECOND = 2e9
+_LONGEST_HOLD = 0.1  # seconds; a slower host overfills the launch queue, and gaps would be counted
 
 
 def plain(call: Call) -> Trial:
@@ -79,7 +80,7 @@ def race(
     for name, pairs in samples.items():
         walls, hosts = map(list, zip(*pairs))
         rows[name] = {"rounds": len(pairs), "wall_us": _spread(walls), "host_us": _spread(hosts)}
-        if device.type == "cuda" and not together:
+        if device.type == "cuda" and not together and max(hosts) < _LONGEST_HOLD:
             times = [_device_time(trials[name], host) for host in hosts[: max(3, len(hosts) // 5)]]
             rows[name]["device_us"] = _spread(times)
     return rows

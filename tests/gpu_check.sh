@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds, tests, sanitizes and times gradnorm on this machine's GPU, with no network.
 # Usage: gpu_check.sh FOLDER [STEP...]. It goes on after a failure. Without a GPU it is a dry run.
+# The time limits add up to under 8 minutes. BENCH and BENCH_SECONDS ask for another benchmark.
 set -uo pipefail
 out=$(realpath -m "$1")
 shift
@@ -27,28 +28,26 @@ print("%d.%d" % torch.cuda.get_device_capability() if torch.cuda.is_available() 
 [[ $capability ]] || echo "No GPU: this is a dry run, and no GPU kernel runs" | tee -a "$out/summary.txt"
 
 rm -rf "$site"
-TORCH_CUDA_ARCH_LIST=${capability:-9.0} step build 150 \
+TORCH_CUDA_ARCH_LIST=${capability:-9.0} step build 100 \
   $python -m pip install --no-index --no-build-isolation --no-deps --target "$site" .
 
 # These steps time nothing, so they share the GPU. PYTHONSAFEPATH keeps the sources off the path.
 if wanted tests; then
-  PYTHONSAFEPATH=1 OMP_NUM_THREADS=2 step tests 200 $python -m pytest -q -m gpu -n 6 --dist loadgroup --tb=short &
+  PYTHONSAFEPATH=1 OMP_NUM_THREADS=2 step tests 150 $python -m pytest -q -m gpu -n 6 --dist loadgroup --tb=short &
 fi
 if wanted sanitize && [[ $capability ]]; then
   for run in memcheck:cuda racecheck:cuda synccheck:cuda initcheck:cuda memcheck:triton; do
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 step "$run" 200 compute-sanitizer --tool "${run%:*}" \
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 step "$run" 150 compute-sanitizer --tool "${run%:*}" \
       --error-exitcode 1 $python tests/exercise.py cuda "${run#*:}" &
   done
 elif wanted sanitize; then
-  step exercise 200 $python tests/exercise.py cpu cpu
+  step exercise 150 $python tests/exercise.py cpu cpu
 fi
 wait
 
-if wanted demo; then PYTHONSAFEPATH=1 step demo 60 $python -m gradnorm; fi
+if wanted demo; then PYTHONSAFEPATH=1 step demo 40 $python -m gradnorm; fi
 if wanted bench; then
-  options=${BENCH:---quick}
-  [[ $capability ]] && options=${BENCH:-}
-  step bench 400 $python -m bench $options --out "$out"
+  step bench "${BENCH_SECONDS:-90}" $python -m bench ${BENCH:---quick} --out "$out"
 fi
-if wanted sweep; then step sweep 150 $python -m bench.sweep; fi
+if wanted sweep; then step sweep 90 $python -m bench.sweep; fi
 ! grep -q FAILED "$out/summary.txt"
