@@ -82,6 +82,9 @@ def run_list(
         return
     rotation = Rotation(shapes, DTYPES[dtype], device, most_sets)
     torch.compiler.reset()
+    # A shared machine's bandwidth drifts, so on the CPU a plain read takes part in each race.
+    reads = device.type == "cpu" and detailed and size >= 1 << 24
+    read = {READ: fastest_read(size, len(rotation.sets))} if reads else {}
     for name in cases:
         case = CASES[name]
         for gradients in rotation.sets:
@@ -91,21 +94,20 @@ def run_list(
         trials: dict[str, Trial] = {
             key: partial(_trial, peer, rotation, case) for key, peer in present.items()
         }
-        if name == "norm" and device.type == "cpu" and detailed and size >= 1 << 26:
-            trials[READ] = fastest_read(size, len(rotation.sets))
-        rows = race(trials, device, settings.seconds, warm_up=len(rotation.sets))
+        rows = race(trials | read, device, settings.seconds, warm_up=len(rotation.sets))
         for key, error in _errors(present, rotation, case).items() if detailed else ():
             rows[key]["error"] = error
             if key.startswith(peers.OURS) or len(shapes) <= 2000:  # profiling more is slow
                 rows[key] |= footprint(trials[key], device)
+        speeds = {
+            key: size / row["device_us" if "device_us" in row else "wall_us"]["median"] / 1e3
+            for key, row in rows.items()
+        }
         for key, row in rows.items():
-            speed = (
-                case.passes
-                * size
-                / row["device_us" if "device_us" in row else "wall_us"]["median"]
-                / 1e3
-            )
-            row |= {"gb_s": round(speed, 1), "share": round(speed / settings.bandwidth, 3)}
+            speed = speeds[key] * (1 if key == READ else case.passes)
+            row["gb_s"] = round(speed, 1)
+            if reads or device.type != "cpu":
+                row["share"] = round(speed / speeds.get(READ, settings.bandwidth), 3)
             yield common | {"case": name, "peer": key} | row
         for key in listed.keys() - present.keys() if detailed else ():
             yield common | {"case": name, "peer": key, "missing": listed[key]}

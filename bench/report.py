@@ -53,7 +53,7 @@ def summary(results: Results) -> str:
     for key, peers in races(results["rows"]).items():
         ours = peers[OURS]
         others = {n: wall(r) / wall(ours) for n, r in peers.items() if not n.startswith(OURS)}
-        read = others.pop(READ, None)
+        others.pop(READ, None)
         closest = min(others, key=others.__getitem__, default=None)
         lines.append(
             [
@@ -61,7 +61,7 @@ def summary(results: Results) -> str:
                 f"{wall(ours):,.0f}",
                 f"{others[TORCH]:.2f}×" if TORCH in others else "",
                 f"{others[closest]:.2f}× ({closest})" if closest else "",
-                f"{read or ours['share']:.0%}" if "share" in ours else "",
+                f"{ours['share']:.0%}" if "share" in ours else "",
                 ", ".join(
                     f"{name.removeprefix(OURS + ' ')} {wall(row) / wall(ours) - 1:+.0%}"
                     for name, row in peers.items()

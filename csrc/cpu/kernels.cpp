@@ -1,6 +1,9 @@
 #include "kernels.h"
 
+#include <omp.h>
+
 #include <algorithm>
+#include <atomic>
 #include <stdexcept>
 
 namespace gradnorm::cpu {
@@ -29,8 +32,8 @@ const ChunkKernels* kernels = supported().front();
 // Below this, waking a second thread costs more than it saves.
 constexpr int64_t kParallelBytes = 256 << 10;
 
-// Calls visit(row, chunk) for every chunk. Threads take runs of chunks as they come free, since
-// chunks differ in size and cores in speed.
+// Calls visit(row, chunk) for every chunk. A thread starts on its own share, so that it writes what
+// its cache has read, and then helps the others, since chunks differ in size and cores in speed.
 template <class Visit>
 void for_each_chunk(Rows table, int threads, bool backwards, Visit visit) {
   const auto run = [&](uint32_t chunk, uint32_t end) {
@@ -44,10 +47,15 @@ void for_each_chunk(Rows table, int threads, bool backwards, Visit visit) {
   for (int i = 0; i < table.count && bytes < kParallelBytes; ++i) bytes += table.rows[i].bytes;
   if (threads == 1 || bytes < kParallelBytes) return run(0, chunks);
   const int64_t runs = std::min<int64_t>(chunks, 32 * threads);
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (int64_t i = 0; i < runs; ++i) {
-    const int64_t at = backwards ? runs - 1 - i : i;
-    run(at * chunks / runs, (at + 1) * chunks / runs);
+  std::vector<std::atomic<int64_t>> taken(threads);
+#pragma omp parallel num_threads(threads)
+  for (int turn = 0; turn < threads; ++turn) {
+    const int owner = (omp_get_thread_num() + turn) % threads;
+    const int64_t first = owner * runs / threads, end = (owner + 1) * runs / threads;
+    for (int64_t i; (i = taken[owner].fetch_add(1, std::memory_order_relaxed)) < end - first;) {
+      const int64_t at = backwards ? end - 1 - i : first + i;
+      run(at * chunks / runs, (at + 1) * chunks / runs);
+    }
   }
 }
 

@@ -20,9 +20,10 @@ def apply(gathered: Gathered, write: Write) -> None:
             _apply_with_odd(gathered, write)
     else:
         _apply_tables(gathered, write)
-    bump_versions(gathered.tensors, gathered.missing)
-    if gathered.shards:
-        bump_versions(gathered.shards.wrappers, 0)
+    wrappers = gathered.shards.wrappers if gathered.shards else []
+    bump_versions(wrappers, 0)
+    if len(wrappers) < len(gathered.tensors):
+        bump_versions(gathered.tensors, gathered.missing)
 
 
 def bump_versions(tensors: list[Any], missing: int) -> None:

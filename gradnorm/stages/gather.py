@@ -14,7 +14,7 @@ from .. import _C
 from ..arguments import remedy
 from ..backends import backend_name, kernels_for
 from ..backends.base import Kernels, device_of
-from .shards import Shards, find_shards
+from .shards import Shards, find_shards, starts_with_dtensor
 from .topology import ALONE, Group, Topology
 
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -73,17 +73,18 @@ def gather(
 ) -> Gathered:
     """`owners` are the parameters, by slot, when the tensors are their gradients."""
     backend = chosen_backend(backend)
-    tables, odd, missing = _C.tabulate(tensors, counted, False)
-    out = Gathered(tensors, counted, missing=missing)
+    out = Gathered(tensors, counted)
+    if not (sharded := starts_with_dtensor(tensors)):
+        tables, odd, out.missing = _C.tabulate(tensors, counted, False)
     # Only a Clipper, which has names, can hold a plain buffer for a DTensor parameter.
-    if odd or missing or names:
+    if sharded or odd or out.missing or names:
         out.shards = find_shards(tensors, owners)
     if out.shards or group is not None or replicas is not None:
         out.topology = Topology.of(out.shards.layouts if out.shards else (), group, replicas)
         out.tensors = out.shards.locals if out.shards else tensors
         out.counted = out.topology.counted(out.shards, counted, len(tensors))
         if out.shards or out.counted != counted:
-            tables, odd, _ = _C.tabulate(out.tensors, out.counted, False)
+            tables, odd, out.missing = _C.tabulate(out.tensors, out.counted, False)
 
     for slot in odd:
         tensor = out.tensors[slot]

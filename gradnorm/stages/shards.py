@@ -1,11 +1,12 @@
 """Unwraps DTensors to their local tensors, with no dispatch for each."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import chain
-from typing import Any
+from itertools import chain, zip_longest
+from operator import attrgetter, is_
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,7 +22,7 @@ class Shards:
     layouts: list[Layout]  # each distinct one
     kinds: list[int]  # by slot, an index into `layouts`, or -1 for a plain tensor
     absent: list[tuple[int, int]]  # kind, and position among DTensors, of each missing gradient
-    partial: bool
+    partial: bool = False
 
     def summed(self) -> list[Any]:
         """The local tensors, with copies that hold the full sums in place of Partial ones."""
@@ -69,26 +70,75 @@ def unwrapped(tensors: Sequence[Any]) -> list[Any]:
     return [local_of(tensor) if isinstance(tensor, DTensor) else tensor for tensor in tensors]
 
 
+def starts_with_dtensor(tensors: Sequence[Any]) -> bool:
+    return bool(tensors) and type(tensors[0]) is dtensor_type()
+
+
 def has_dtensor(*lists: Sequence[Any]) -> bool:
     DTensor = dtensor_type()
-    if DTensor and lists[0] and type(lists[0][0]) is DTensor:
+    if starts_with_dtensor(lists[0]):
         return True
     kinds = {*map(type, chain(*lists))} if DTensor else ()
     return any(issubclass(kind, DTensor) for kind in kinds)
 
 
-# Comparing placements costs a microsecond, and DTensors keep theirs from step to step.
-_seen: dict[int, tuple[Any, Any]] = {}  # a spec's own placements and its layout, by its id
-_layouts: dict[tuple[int, Any], Layout] = {}  # one object for each distinct layout
-_UNSEEN, _MOST_SEEN = (None, None), 1 << 18
+class _Sorting(NamedTuple):
+    """Which of a list of DTensors have the same layout."""
+
+    meshes: list[Any]
+    placements: list[Any]
+    layouts: list[Layout]
+    kinds: list[int]
 
 
-def _remember(spec: Any) -> Layout:
-    if len(_seen) > _MOST_SEEN:
-        _seen.clear()
-    layout = _layouts.setdefault((id(spec.mesh), spec.placements), (spec.mesh, spec.placements))
-    _seen[id(spec)] = spec.placements, layout
-    return layout
+# Comparing placements costs a microsecond each, and a model's stay the same from step to step.
+_sortings: deque[_Sorting] = deque(maxlen=8)
+
+
+def _sorted_by_layout(dtensors: list[Any]) -> _Sorting:
+    specs = list(map(attrgetter("_spec"), dtensors))
+    meshes, placements = (list(map(attrgetter(name), specs)) for name in ("mesh", "placements"))
+    for earlier in _sortings:
+        if earlier.placements == placements and all(map(is_, earlier.meshes, meshes)):
+            return earlier
+    new = _Sorting(meshes, placements, [], [])
+    known: dict[tuple[int, Any], int] = {}
+    for layout in zip(meshes, placements):
+        new.kinds.append(known.setdefault((id(layout[0]), layout[1]), len(known)))
+        if len(known) > len(new.layouts):
+            new.layouts.append(layout)
+    _sortings.appendleft(new)
+    return new
+
+
+def _all_dtensors(tensors: Sequence[Any]) -> Shards:
+    _, _, layouts, kinds = _sorted_by_layout(wrappers := list(tensors))
+    held = list(map(attrgetter("_local_tensor"), wrappers))
+    return Shards(
+        held if {*map(type, held)} == {Tensor} else unwrapped(wrappers),
+        wrappers,
+        layouts,
+        kinds,
+        [],
+    )
+
+
+def _some_dtensors(tensors: Sequence[Any], owners: Sequence[Any]) -> Shards:
+    DTensor, sources = dtensor_type(), {}
+    for slot, (tensor, owner) in enumerate(zip_longest(tensors, owners)):
+        if isinstance(tensor, DTensor):
+            sources[slot] = tensor
+        elif isinstance(owner, DTensor) and (tensor is not None or owner.requires_grad):
+            sources[slot] = owner
+    _, _, layouts, found = _sorted_by_layout(list(sources.values()))
+    kinds = dict(zip(sources, found))
+    return Shards(
+        unwrapped(tensors),
+        [source for slot, source in sources.items() if source is tensors[slot]],
+        layouts,
+        [kinds.get(slot, -1) for slot in range(len(tensors))],
+        [(kinds[slot], position) for position, slot in enumerate(sources) if tensors[slot] is None],
+    )
 
 
 @cache
@@ -104,34 +154,8 @@ def find_shards(tensors: Sequence[Any], owners: Sequence[Any]) -> Shards | None:
     """None without DTensors. A parameter lends its layout to a plain or missing gradient."""
     if not has_dtensor(tensors, owners):
         return None
-    DTensor = dtensor_type()
-    out = Shards(list(tensors), [], [], [], [], False)
-    known: dict[int, int] = {}  # kinds, by the id of the layout
-    position = -1
-    for slot, tensor in enumerate(tensors):
-        if isinstance(tensor, DTensor):
-            spec, local = tensor._spec, tensor._local_tensor
-            out.locals[slot] = local if type(local) is Tensor else local_of(tensor)
-            out.wrappers.append(tensor)
-        elif (
-            owners
-            and isinstance(owner := owners[slot], DTensor)
-            and (tensor is not None or owner.requires_grad)
-        ):
-            spec = owner._spec
-        else:
-            out.kinds.append(-1)
-            continue
-        placements, layout = _seen.get(id(spec), _UNSEEN)
-        if placements is not spec.placements or layout[0] is not spec.mesh:
-            layout = _remember(spec)
-        if (kind := known.get(id(layout))) is None:
-            kind = known[id(layout)] = len(out.layouts)
-            out.layouts.append(layout)
-        out.kinds.append(kind)
-        position += 1
-        if tensor is None:
-            out.absent.append((kind, position))
+    uniform = {*map(type, tensors)} == {dtensor_type()}
+    out = _all_dtensors(tensors) if uniform else _some_dtensors(tensors, owners)
     for _, placements in out.layouts:
         for placement in placements:
             if placement.is_partial():
