@@ -80,7 +80,7 @@ class Survey:
                     "after anything that replaces the model's parameters",
                     stacklevel=3,
                 )
-            gathered.device = self.home
+                gathered.device = self.home
         return gathered
 
     def measure(self, gathered: Gathered, overflows: list[Tensor]) -> Measured:

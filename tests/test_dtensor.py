@@ -81,7 +81,7 @@ def test_trains_as_the_unsplit_model(ranks, layout):
         model(x).square().mean().backward()
         with collectives() as seen:
             result = clipper.clip_() if step % 2 else clip_grad_norm_(model.parameters(), MAX_NORM)
-        assert len(seen) == 1
+        assert len(seen) == (ranks.world > 1)
         if step % 2:
             factor = oracle.coefficient(total, MAX_NORM)
             expected = {n: oracle.norm([p.grad]) / factor for n, p in single.named_parameters()}

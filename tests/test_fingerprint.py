@@ -13,7 +13,8 @@ from gradnorm.checks.fingerprint import fingerprints
 
 
 def defined(tensor):
-    dense = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.reshape(-1))
+    # Cloned first, so that a lazily negated view is resolved on its own device.
+    dense = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.clone().reshape(-1))
     data = dense.view(torch.uint8).numpy().tobytes()
     words = np.frombuffer(data + bytes(-len(data) % 8), "<u8")
     positions = np.arange(1, len(words) + 1, dtype=np.uint64)

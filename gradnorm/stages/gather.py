@@ -15,11 +15,10 @@ from ..arguments import remedy
 from ..backends import backend_name, kernels_for
 from ..backends.base import Kernels, device_of
 from .shards import Shards, find_shards, starts_with_dtensor
-from .topology import ALONE, Group, Topology
+from .topology import ALONE, CPU, Group, Topology, record_device
 
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _DTYPES |= {torch.complex32, torch.complex64, torch.complex128}
-CPU = torch.device("cpu")
 
 
 @dataclass(slots=True)
@@ -109,6 +108,8 @@ def gather(
 
     if odd:
         out.odd = [slot for slot in odd if out.tensors[slot].numel()]
+    if out.missing == len(tensors) and out.topology.groups:  # so that the host need not wait
+        out.device = record_device(out.topology.groups[0])
     for tensor in out.tensors:
         if tensor is not None:
             out.device = tensor.device

@@ -12,7 +12,7 @@ from ..backends.base import move
 from . import record
 from .gather import CPU, Gathered
 from .shards import find_shards
-from .topology import ALONE, Group, Topology
+from .topology import ALONE, Group, Topology, record_device
 
 _HEADER = 4  # failed ranks, fp64 seen, and two numbers that tell whether shards are missing
 _MIRROR = 2.0**50
@@ -23,19 +23,6 @@ class Joined(NamedTuple):
     norms: Tensor
     marks: Tensor  # summed or, with the inf-norm, the largest
     wide: bool
-
-
-def record_device(group: "dist.ProcessGroup", near: torch.device = CPU) -> torch.device:
-    """A device that the group accepts. Its type is the same on every rank."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None:
-        return CPU
-    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-    if backends.get(accelerator.type, "gloo") == "gloo":
-        return CPU
-    if near.type == accelerator.type:
-        return near
-    return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
 
 def _balance(gathered: Gathered, p: float) -> tuple[float, float]:
@@ -98,8 +85,7 @@ def join(gathered: Gathered, p: float, norms: Tensor, marks: Tensor | None = Non
         )
     end = len(joined) - (0 if marks is None else len(marks))
     result = record.decode_norms(joined[_HEADER:end], p, len(norms))
-    # A rank with nothing of its own would have to wait for a copy to the host.
-    device = gathered.device if gathered.missing < len(gathered.tensors) else joined.device
+    device = gathered.device
     return Joined(move(result, device), move(joined[end:], device), wide)
 
 

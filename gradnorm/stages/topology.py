@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+import torch
 import torch.distributed as dist
 
 if TYPE_CHECKING:
     from .shards import Shards
 
+CPU = torch.device("cpu")
 Group: TypeAlias = "dist.ProcessGroup | None"
 Layout = tuple[Any, tuple[Any, ...]]  # a DeviceMesh and placements
 
@@ -32,6 +34,19 @@ def process_group(group: Any, name: str = "group") -> Group:
         f"{name} must be a process group that this rank belongs to, or a 1-D device mesh, "
         f"not {group!r}"
     )
+
+
+def record_device(group: "dist.ProcessGroup", near: torch.device = CPU) -> torch.device:
+    """A device that the group accepts. Its type is the same on every rank."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return CPU
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    if backends.get(accelerator.type, "gloo") == "gloo":
+        return CPU
+    if near.type == accelerator.type:
+        return near
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
 
 class _Plan(NamedTuple):
