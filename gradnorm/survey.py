@@ -11,11 +11,11 @@ from torch import Tensor
 from . import _C
 from .backends.base import move, upload
 from .stages import record
-from .stages.gather import CPU, Gathered, gather
+from .stages.gather import Gathered, gather
 from .stages.join import announce_failure, join
 from .stages.measure import Measured, measure
 from .stages.roster import Entry
-from .stages.topology import Group
+from .stages.topology import CPU, Group
 
 GradOf = Callable[[str, Any], Tensor | None]
 
@@ -73,14 +73,13 @@ class Survey:
             names=self._own_names,
             write=True,
         )
-        if gathered.missing == len(gradients):
-            if not gathered.topology.groups:
-                warnings.warn(
-                    "the Clipper found no gradients. Call it after backward(), and construct it "
-                    "after anything that replaces the model's parameters",
-                    stacklevel=3,
-                )
-                gathered.device = self.home
+        if gathered.missing == len(gradients) and not gathered.topology.groups:
+            warnings.warn(
+                "the Clipper found no gradients. Call it after backward(), and construct it "
+                "after anything that replaces the model's parameters",
+                stacklevel=3,
+            )
+            gathered.device = self.home
         return gathered
 
     def measure(self, gathered: Gathered, overflows: list[Tensor]) -> Measured:

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..stages.join import record_device
 from ..stages.record import describe_ranks
 from ..stages.roster import digest
+from ..stages.topology import record_device
 from .failure import Problem
 from .fingerprint import fingerprints, row_major
 from .local import Named

@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import _C
 from ..backends import kernels_for, torch_ops
 from ..backends.base import device_of, move
-from ..stages.gather import CPU
+from ..stages.topology import CPU
 
 
 def row_major(tensor: Tensor) -> Tensor:

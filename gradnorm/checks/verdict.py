@@ -10,9 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..backends.base import move
-from ..stages.gather import CPU
-from ..stages.join import record_device, topology_of
-from ..stages.topology import Group
+from ..stages.join import topology_of
+from ..stages.topology import CPU, Group, record_device
 from .compare import Comparison, Tolerance, everyones
 from .failure import CheckFailed, Problem
 from .local import Probe, known

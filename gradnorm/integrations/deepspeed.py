@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import arguments, eager
 from ..arguments import Tensors
 from ..backends.base import move
-from ..stages.join import record_device
+from ..stages.topology import record_device
 from ._hooks import originals, replace
 
 

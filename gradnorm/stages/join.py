@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..backends.base import move
 from . import record
-from .gather import CPU, Gathered
+from .gather import Gathered
 from .shards import find_shards
-from .topology import ALONE, Group, Topology, record_device
+from .topology import ALONE, CPU, Group, Topology, record_device
 
 _HEADER = 4  # failed ranks, fp64 seen, and two numbers that tell whether shards are missing
 _MIRROR = 2.0**50

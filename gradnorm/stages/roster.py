@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from .join import record_device
 from .record import describe_ranks
-from .topology import Topology
+from .topology import Topology, record_device
 
 
 class Entry(NamedTuple):

@@ -1,0 +1,61 @@
+"""Runs every Python block of the manual, each with a fresh model, and follows its links."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from cluster import grid, on
+
+import gradnorm
+from gradnorm._transformer import Transformer
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(*pages):
+    return [
+        pytest.param(code, id=f"{page.stem}-{at}")
+        for page in pages
+        for at, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+    ]
+
+
+def run(code, **names):
+    model, loader = Transformer(64, 16, 2), list(torch.randint(64, (3, 4, 9)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    names |= {"torch": torch, "gradnorm": gradnorm, "device": "cpu", "loader": loader}
+    names |= {"model": model, "optimizer": optimizer, "batch": loader[0]}
+    exec(code, names | {"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)})
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*pin_memory")
+@pytest.mark.parametrize("code", blocks(*(page for page in PAGES if page.stem != "distributed")))
+def test_block(code, tmp_path, monkeypatch):
+    import lightning
+    from test_lightning import Module
+    from test_transformers import trainer
+
+    monkeypatch.chdir(tmp_path)
+    run(code, trainer=trainer(tmp_path), lightning=lightning, module=Module())
+
+
+@on(2, nccl=False)
+@pytest.mark.parametrize("code", blocks(ROOT / "docs/distributed.md"))
+def test_distributed_block(ranks, code):
+    mesh = grid(ranks, "dp")
+    run(
+        code, mesh=mesh, model_parallel_group=mesh.get_group(), data_parallel_group=mesh.get_group()
+    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
