@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from cluster import grid, on
+from torch.utils.data import DataLoader
 
 import gradnorm
 from gradnorm._transformer import Transformer
@@ -23,10 +24,10 @@ def blocks(*pages):
 
 
 def run(code, **names):
-    model, loader = Transformer(64, 16, 2), list(torch.randint(64, (3, 4, 9)))
+    model, loader = Transformer(64, 16, 2), DataLoader(torch.randint(64, (12, 9)), 4)
     optimizer = torch.optim.AdamW(model.parameters())
     names |= {"torch": torch, "gradnorm": gradnorm, "device": "cpu", "loader": loader}
-    names |= {"model": model, "optimizer": optimizer, "batch": loader[0]}
+    names |= {"model": model, "optimizer": optimizer, "batch": next(iter(loader))}
     exec(code, names | {"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)})
     assert all(parameter.isfinite().all() for parameter in model.parameters())
 
