@@ -78,7 +78,8 @@ def rewrite(
         aligned, count = in_packs(data, lanes, size // SIZE)
         rewrite_all(aligned, lanes, count, operand, ACTION)
     else:
-        edge_lanes = tl.arange(0, TILE_BYTES // 2)
+        # With a factor for each tensor, the wider tile spills registers on sm_80.
+        edge_lanes = tl.arange(0, TILE_BYTES // (4 if ACTION == SCALE_EACH else 2))
         rewrite_all(data + edge_lanes, edge_lanes, size // SIZE, operand, ACTION)
 
 
