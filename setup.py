@@ -12,7 +12,8 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-DEFAULT_ARCHITECTURES = ("80", "90", "100", "120")  # each also runs on its later minor versions
+DEFAULT_ARCHITECTURES = ("75", "80", "90", "100", "120")  # each runs on its later minor versions
+DEFAULT_PTX = "80"  # for every other GPU: the oldest with bf16 instructions
 NAMED_ARCHITECTURES = {
     "volta": "7.0+ptx",
     "turing": "7.5+ptx",
@@ -39,7 +40,7 @@ def cuda_architectures(nvcc: str, wanted: str) -> list[str]:
     if not words:
         known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
         numbers = [number for number in DEFAULT_ARCHITECTURES if f"sm_{number}" in known]
-        return [f"{number}-real" for number in numbers] + [f"{numbers[0]}-virtual"]
+        return [f"{number}-real" for number in numbers] + [f"{DEFAULT_PTX}-virtual"]
     architectures = []
     for word in " ".join(NAMED_ARCHITECTURES.get(word, word) for word in words).split():
         match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+ptx)?", word)

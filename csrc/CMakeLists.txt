@@ -12,7 +12,9 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-pybind11_add_module(_C bindings.cpp gather.cpp cpu/kernels.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp cpu/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/chunk_kernels\\.cpp$")  # built below, once for each instruction set
+pybind11_add_module(_C ${sources})
 target_include_directories(_C SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
 target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
 
@@ -37,7 +39,8 @@ if(CMAKE_CUDA_COMPILER)
     message(FATAL_ERROR "gradnorm needs CUDA 12.1 or newer, for 32 KB of kernel arguments. "
                         "Set GRADNORM_BUILD_CUDA=0 to build without the CUDA kernels.")
   endif()
-  pybind11_add_module(_cuda cuda/bindings.cpp cuda/measure.cu cuda/apply.cu cuda/fingerprint.cu)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cpp cuda/*.cu)
+  pybind11_add_module(_cuda ${cuda_sources})
   target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   # Keeps the static CUDA runtime's symbols apart from torch's.
   target_link_options(_cuda PRIVATE "LINKER:--exclude-libs,ALL")

@@ -1,5 +1,6 @@
-"""Compiles the Triton kernels ahead of time: `python compile_triton.py CAPABILITY FOLDER`.
+"""Compiles the Triton kernels ahead of time: `python compile_triton.py ARCHITECTURE FOLDER`.
 
+The architecture is NVIDIA's, such as 90, or AMD's, such as gfx942.
 A program of its own, because a process that interprets Triton cannot compile it.
 """
 
@@ -21,12 +22,17 @@ VARIANTS = [
     (kernels.fingerprint_kernel, {}),
 ]
 
+architecture, folder = sys.argv[1:]
+if architecture.startswith("gfx"):
+    target, binary = GPUTarget("hip", architecture, 64), "hsaco"
+else:
+    target, binary = GPUTarget("cuda", int(architecture), 32), "cubin"
+
 for kernel, constants in VARIANTS:
     signature = {
         name: "constexpr" if name in constants else TYPES.get(name, "*fp64")
         for name in kernel.arg_names
     }
-    target = GPUTarget("cuda", int(sys.argv[1]), 32)
     compiled = triton.compile(ASTSource(kernel, signature, constants), target, kernels.OPTIONS)
     name = "-".join([kernel.__name__, *map(str, constants.values())])
-    Path(sys.argv[2], f"{name}.cubin").write_bytes(compiled.asm["cubin"])
+    Path(folder, f"{name}.{binary}").write_bytes(compiled.asm[binary])

@@ -105,6 +105,6 @@ def test_architectures():
     architectures = runpy.run_path(ROOT / "setup.py")["cuda_architectures"]
     assert architectures("nvcc", "8.0;8.6 9.0a+PTX") == ["80-real", "86-real", "90a"]
     assert architectures("nvcc", " Hopper ") == ["90"]
-    assert {"80-real", "90-real", "80-virtual"} <= set(architectures("nvcc", ""))
+    assert {"75-real", "80-real", "90-real", "80-virtual"} <= set(architectures("nvcc", ""))
     with pytest.raises(SystemExit, match="sm90"):
         architectures("nvcc", "sm90")

@@ -2,6 +2,10 @@
 
 #include <omp.h>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include <algorithm>
 #include <atomic>
 #include <stdexcept>
@@ -16,8 +20,10 @@ std::vector<const ChunkKernels*> supported() {
       __builtin_cpu_supports("avx512vl")) {
     sets.push_back(&avx512);
   }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-      __builtin_cpu_supports("f16c")) {
+  // clang 16 and older do not know __builtin_cpu_supports("f16c").
+  unsigned eax, ebx, ecx, edx;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c) {
     sets.push_back(&avx2);
   }
 #endif

@@ -5,5 +5,7 @@
 PYBIND11_MODULE(_cuda, module) {
   using namespace gradnorm;
   bind_kernels(module, cuda::measure, cuda::apply, cuda::fingerprint);
-  module.def("probe", cuda::probe);
+  module.def(
+      "probe", [](uintptr_t stream) { cuda::probe(cudaStream_t(stream)); },
+      pybind11::arg("stream") = 0);
 }

@@ -20,6 +20,6 @@ void apply(Rows table, Write write, cudaStream_t stream);
 void fingerprint(Rows table, uint64_t* out, cudaStream_t stream);
 
 // Throws, with the cause, if the kernels cannot run on the current device.
-void probe();
+void probe(cudaStream_t stream);
 
 }  // namespace gradnorm::cuda

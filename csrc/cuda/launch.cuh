@@ -46,7 +46,9 @@ template <class... Arguments>
 void launch(void (*kernel)(Arguments...), uint32_t blocks, cudaStream_t stream,
             const Arguments&... arguments) {
   void* pointers[] = {const_cast<Arguments*>(&arguments)...};
-  check(cudaLaunchKernel(kernel, blocks, kThreads, pointers, 0, stream));
+  // The overload that takes a function pointer is missing from older toolkits, such as 12.4.
+  const void* entry = reinterpret_cast<const void*>(kernel);
+  check(cudaLaunchKernel(entry, blocks, kThreads, pointers, 0, stream));
 }
 #endif
 

@@ -129,9 +129,4 @@ void measure(Rows table, double p, Norms out, cudaStream_t stream) {
   launch(finish_kernel, out.per_tensor ? 1 + table.count : 1, stream, table.chunks(), p, out);
 }
 
-void probe() {
-  cudaFuncAttributes attributes;
-  check(cudaFuncGetAttributes(&attributes, reinterpret_cast<const void*>(finish_kernel)));
-}
-
 }  // namespace gradnorm::cuda

@@ -67,6 +67,7 @@ class ShimKernels(CudaKernels):
         self.module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(self.module)
         self.launches = ctypes.CDLL(str(library)).shim_launches
+        self.limit_arguments = ctypes.CDLL(str(library)).shim_limit_arguments
 
     def why_not(self, device):
         return None if device.type == "cpu" else "the shim takes CPU tensors"
