@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import gradnorm
-from gradnorm.checks.fingerprint import fingerprints
+from gradnorm.stages.fingerprint import fingerprints
 
 from .clipping import Settings
 from .peers import OURS, TORCH

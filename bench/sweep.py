@@ -16,7 +16,7 @@ import pybind11
 import torch
 
 from gradnorm import _C
-from gradnorm.backends.base import Action, Write
+from gradnorm.backends.base import Action, Norms, Write
 from gradnorm.backends.native import CudaKernels
 
 from . import ROOT
@@ -69,7 +69,7 @@ def time_variants(modules: dict[str, ModuleType]) -> None:
         (table,), _, _ = _C.tabulate(gradients.tensors, None, False)
         total = torch.zeros((), dtype=torch.float64, device=device)
         operations = {
-            "norm": methodcaller("measure", table, 2.0, total, None, None),
+            "norm": methodcaller("measure", table, 2.0, Norms(total)),
             "scale": methodcaller("apply", table, Write(Action.SCALE, -1.0)),
             "idle": methodcaller("apply", table, Write(Action.SCALE, 1.0)),
         }

@@ -7,7 +7,7 @@ import torch
 from torch.nn import utils
 
 import gradnorm
-from gradnorm._transformer import Transformer
+from gradnorm.cli.transformer import Transformer
 
 from .clipping import Settings
 from .peers import OURS, TORCH

@@ -15,17 +15,29 @@ struct Norms {
   Row* rows;           // room for a copy of the table; only with per_tensor
   double* per_tensor;  // indexed by slot, or null
   float* rounded;      // the total once more in fp32, or null
+
+  // The doubles of scratch memory that `use_scratch` divides up.
+  static int64_t scratch_size(Rows table, bool per_tensor) {
+    return per_tensor ? 2 * table.chunks() + table.count * sizeof(Row) / 8 : table.chunks();
+  }
+  void use_scratch(double* scratch, Rows table) {
+    counted = scratch;
+    if (!per_tensor) return;
+    own = scratch + table.chunks();
+    rows = reinterpret_cast<Row*>(own + table.chunks());
+  }
 };
 
 // A number given by value, or read on the device so that the host never waits for it.
 struct Scalar {
   const void* data;
-  bool wide;
+  bool is_fp64;
   double value;
 
   GRADNORM_INLINE double read(uint32_t index = 0) const {
     if (!data) return value;
-    return wide ? static_cast<const double*>(data)[index] : static_cast<const float*>(data)[index];
+    return is_fp64 ? static_cast<const double*>(data)[index]
+                   : static_cast<const float*>(data)[index];
   }
 };
 

@@ -1,4 +1,4 @@
-// The Python face of a set of kernels, the same for the CPU and CUDA.
+// The Python bindings of a set of kernels, the same for the CPU and CUDA.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -22,31 +22,29 @@ void bind_kernels(pybind11::module_& module, void (*measure)(Rows, double, Norms
     return Rows{reinterpret_cast<const Row*>(bytes.data()), int(bytes.size() / sizeof(Row))};
   };
   static constexpr auto scalar_of = [](const Number& number) {
-    const auto [address, wide, value] = number;
-    return Scalar{reinterpret_cast<const void*>(address), wide, value};
+    const auto [address, is_fp64, value] = number;
+    return Scalar{reinterpret_cast<const void*>(address), is_fp64, value};
   };
 
   module.def(
       "measure",
-      [=](Bytes bytes, double p, uintptr_t total, uintptr_t scratch, uintptr_t per_tensor,
-          uintptr_t rounded, uintptr_t context) {
+      [=](Bytes bytes, double p, std::tuple<uintptr_t, uintptr_t, uintptr_t> norms,
+          uintptr_t scratch, uintptr_t context) {
         const Rows rows = rows_of(bytes);
+        const auto [total, per_tensor, rounded] = norms;
         if (!total || !scratch) throw pybind11::value_error("real gradients under a fake mode");
         Norms out{};
         out.total = reinterpret_cast<double*>(total);
-        out.counted = reinterpret_cast<double*>(scratch);
+        out.per_tensor = reinterpret_cast<double*>(per_tensor);
         out.rounded = reinterpret_cast<float*>(rounded);
-        if (per_tensor) {
-          out.per_tensor = reinterpret_cast<double*>(per_tensor);
-          out.own = out.counted + rows.chunks();
-          out.rows = reinterpret_cast<Row*>(out.own + rows.chunks());
-        }
+        out.use_scratch(reinterpret_cast<double*>(scratch), rows);
         measure(rows, p, out, Context(context));
       },
       Unlocked());
   module.def(
       "apply",
-      [=](Bytes bytes, int action, Number value, Number limit, uintptr_t context) {
+      [=](Bytes bytes, std::tuple<int, Number, Number> write, uintptr_t context) {
+        const auto [action, value, limit] = write;
         apply(rows_of(bytes), {Action(action), scalar_of(value), scalar_of(limit)},
               Context(context));
       },

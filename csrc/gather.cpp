@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "arithmetic.h"
 #include "overlap.h"
 #include "table.h"
 
@@ -29,10 +30,10 @@ struct Table {
   DLDevice device;
   std::vector<Row> rows;
   uint32_t chunks = 0;
-  bool wide = false, half = false;  // whether any tensor is fp64, or fp16
+  bool has_fp64 = false, has_fp16 = false;
 };
 
-py::bytes as_bytes(const std::vector<Row>& rows) {
+py::bytes to_bytes(const std::vector<Row>& rows) {
   return {reinterpret_cast<const char*>(rows.data()), rows.size() * sizeof(Row)};
 }
 
@@ -68,7 +69,7 @@ class IdentitySet {
 };
 
 // Each parameter's gradient, with None for a missing one and for a repeated parameter. Anything
-// that is not a tensor stands for itself, so that it is refused later by its position.
+// that is not a tensor is passed on, so that gather can refuse it by its position.
 py::list gradients_of(const py::tuple& parameters) {
   const size_t count = parameters.size();
   py::list gradients(count);
@@ -119,7 +120,7 @@ bool is_dense(const DLTensor& view, int64_t count) {
 }
 
 // Fills `row`, but for its place in the table, if the kernels can take this tensor.
-bool describe(PyObject* item, bool raw, DLDevice& device, Row& row, DType& dtype) {
+bool describe(PyObject* item, bool as_bytes, DLDevice& device, Row& row, DType& dtype) {
   if (!is_plain(item)) return false;
   DLTensor view;
   if (exchange->dltensor_from_py_object_no_sync(item, &view) != 0) {
@@ -138,7 +139,7 @@ bool describe(PyObject* item, bool raw, DLDevice& device, Row& row, DType& dtype
   row.data = static_cast<char*>(view.data) + view.byte_offset;
   row.bytes = count * size;
   if (count && !view.data) return false;
-  if (raw) return !count || is_row_major(view);
+  if (as_bytes) return !count || is_row_major(view);
   const auto known = float_dtype(view.dtype);
   if (!known || reinterpret_cast<uintptr_t>(row.data) & (size - 1)) return false;
   dtype = *known;
@@ -146,13 +147,14 @@ bool describe(PyObject* item, bool raw, DLDevice& device, Row& row, DType& dtype
 }
 
 // Returns the tables, the slots of the tensors that fit none, and the number of Nones.
-// With `raw` a row is the bytes of a row-major tensor of any dtype.
-py::tuple tabulate(const py::list& tensors, std::optional<std::string_view> counted, bool raw) {
+// With `as_bytes` a row is the bytes of a row-major tensor of any dtype.
+py::tuple tabulate(const py::list& tensors, std::optional<std::string_view> counted,
+                   bool as_bytes) {
   const size_t count = tensors.size();
   if (count > kMaxTensors) throw py::value_error("too many tensors for one table");
   if (counted && counted->size() != count) throw py::value_error("need one flag a tensor");
   std::vector<Table> tables;
-  py::list odd;
+  py::list fallback;
   size_t missing = 0;
   for (uint32_t slot = 0; slot < count; ++slot) {
     PyObject* item = PyList_GET_ITEM(tensors.ptr(), slot);
@@ -163,8 +165,8 @@ py::tuple tabulate(const py::list& tensors, std::optional<std::string_view> coun
       ++missing;
       continue;
     }
-    if (!describe(item, raw, device, row, dtype)) {
-      odd.append(slot);
+    if (!describe(item, as_bytes, device, row, dtype)) {
+      fallback.append(slot);
       continue;
     }
     auto table = std::find_if(tables.begin(), tables.end(), [&](const Table& other) {
@@ -174,15 +176,15 @@ py::tuple tabulate(const py::list& tensors, std::optional<std::string_view> coun
       table = tables.insert(table, Table{device, {}});
       table->rows.reserve(count - slot);
     }
-    table->wide |= dtype == DType::f64;
-    table->half |= dtype == DType::f16;
+    table->has_fp64 |= dtype == DType::f64;
+    table->has_fp16 |= dtype == DType::f16;
     if (!row.bytes) continue;
     row.first_chunk = table->chunks;
     row.tag = Row::make_tag(slot, dtype, !counted || (*counted)[slot]);
     table->chunks = row.end_chunk();
     table->rows.push_back(row);
   }
-  return py::make_tuple(std::move(tables), odd, missing);
+  return py::make_tuple(std::move(tables), fallback, missing);
 }
 
 uintptr_t current_stream(const Table& table) {
@@ -211,18 +213,33 @@ void bind_gather(py::module_& module) {
 
   module.attr("CHUNK_BYTES") = kChunkBytes;
   module.attr("MAX_TENSORS") = kMaxTensors;
+  module.attr("ROW_WORDS") = sizeof(Row) / 8;
+  module.attr("SLOT_BITS") = kSlotBits;
   py::class_<Table>(module, "Table")
       .def_property_readonly("index", [](const Table& table) { return table.device.device_id; })
       .def_readonly("chunks", &Table::chunks)
-      .def_readonly("wide", &Table::wide)
-      .def_readonly("half", &Table::half)
+      .def_readonly("has_fp64", &Table::has_fp64)
+      .def_readonly("has_fp16", &Table::has_fp16)
       .def("__len__", [](const Table& table) { return table.rows.size(); })
-      .def("rows", [](const Table& table) { return as_bytes(table.rows); })
+      .def("rows", [](const Table& table) { return to_bytes(table.rows); })
       .def("slots",
            [](const Table& table) {
              std::vector<uint32_t> slots;
              for (const Row& row : table.rows) slots.push_back(row.slot());
              return slots;
+           })
+      .def("spans",
+           [](const Table& table) {
+             std::vector<std::pair<uintptr_t, uintptr_t>> spans;
+             for (const Row& row : table.rows) {
+               const auto start = reinterpret_cast<uintptr_t>(row.data);
+               spans.emplace_back(start, start + row.bytes);
+             }
+             return spans;
+           })
+      .def("scratch_size",
+           [](const Table& table, bool per_tensor) {
+             return Norms::scratch_size({table.rows.data(), int(table.rows.size())}, per_tensor);
            })
       .def("stream", current_stream)
       .def("disjoint", [](const Table& table) {

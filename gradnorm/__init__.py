@@ -9,13 +9,17 @@ if find_spec("gradnorm._C") is None:
         "folder, or build in place with `pip install -e .`."
     )
 
-from . import checks, integrations, policies
+from . import (
+    checks,
+    integrations,
+    policies,
+    unpickling,  # noqa: F401
+)
 from .backends import available_backends
-from .clipper import Clipper
+from .clipper import Clipper, Report
 from .functional import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
+from .installation import install, uninstall
 from .master import MasterGrads
-from .report import Report
-from .routing import install, uninstall
 
 __version__ = "0.1.0"
 __all__ = [

@@ -9,15 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from ._C import MAX_TENSORS
-from .backends.torch_ops import is_readable, plain
-from .stages.topology import dtensor_type
+from .tensors import dtensor_type, is_readable, plain
 
 Tensors = Tensor | Iterable[Tensor]
 Number = Tensor | float
 
 
 def listed(items: Any, name: str, warn: bool = True) -> tuple[Any, ...]:
-    """A tensor or an iterable, read once."""
+    """The items of an iterable, which is read once, or the one tensor given."""
     if type(items) not in (list, tuple):
         if isinstance(items, Tensor):
             return (items,)
@@ -61,7 +60,7 @@ def order(norm_type: Any) -> float:
 
 
 def scalar(value: Any, name: str) -> Number:
-    """A float, or a 0-d tensor that a kernel can read if reading it here would need a sync."""
+    """A float. A tensor that the host could read only with a sync stays a 0-d tensor."""
     if not isinstance(value, Tensor):
         return real(value, name)
     if value.numel() != 1 or value.is_complex():
@@ -90,7 +89,7 @@ def bounded(value: Any, name: str, low: float, high: float = math.inf) -> float:
     return number
 
 
-def whole(value: Any, name: str, low: int) -> int:
+def integer(value: Any, name: str, low: int) -> int:
     number = bounded(value, name, low)
     if not number.is_integer():
         raise ValueError(f"{name} must be a whole number, not {value!r}")
@@ -133,7 +132,7 @@ def callback(value: Any, name: str) -> Any:
 
 
 def named_tensors(source: Any, name: str, repeats: bool = False) -> dict[str, Any]:
-    """From a module, a dict, pairs, parameter groups or tensors, which are named by position.
+    """Tensors by name, from a module, a dict, pairs or parameter groups. Others get their position.
 
     A tensor that comes again keeps its first name, unless `repeats` are wanted.
     """

@@ -1,24 +1,12 @@
-"""Drop-in replacements for the clipping functions of torch.nn.utils.
-
-`foreach` is accepted and has no effect. `backend` is "cuda", "triton", "cpu" or "torch"; None
-reads GRADNORM_BACKEND and then takes the best for each device. `group` is the ranks that together
-hold one copy of the gradients.
-"""
-
-import math
-from types import ModuleType
+"""Drop-in replacements for the clipping functions of torch.nn.utils."""
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from . import compiled, eager
 from .arguments import Number, Tensors
-from .stages.topology import Group
-
-
-def _path() -> ModuleType:
-    return compiled if is_compiling() else eager
+from .distributed.topology import Group
+from .dropin import compiled, eager
 
 
 def clip_grad_norm_(
@@ -31,12 +19,36 @@ def clip_grad_norm_(
     group: Group = None,
     backend: str | None = None,
 ) -> Tensor:
-    """Scale the gradients in place so that their norm is at most `max_norm`.
+    """Scale the gradients in place by min(max_norm / (norm + 1e-6), 1).
 
-    Returns the norm before clipping, in fp32, or in fp64 if any gradient is.
+    Args:
+        parameters: a tensor or an iterable of tensors, whose gradients are clipped as one vector.
+        max_norm: a number, or a 0-d tensor, which may stay on the device. `inf` only measures.
+        norm_type: the order of the norm, such as 2 or "inf".
+        error_if_nonfinite: whether a NaN or inf norm raises, with nothing changed.
+        foreach: has no effect. It is accepted because torch takes it.
+        group: the ranks that together hold one copy of the gradients. DTensors bring their own.
+        backend: "cuda", "triton", "cpu" or "torch". None reads GRADNORM_BACKEND, and then takes
+            the best for each device.
+
+    Returns:
+        The norm before clipping, in fp32, or in fp64 if any gradient is.
+
+    Example:
+        >>> weight = torch.nn.Parameter(torch.zeros(2))
+        >>> weight.grad = torch.tensor([3.0, 4.0])
+        >>> gradnorm.clip_grad_norm_([weight], 1.0)
+        tensor(5.)
+        >>> weight.grad
+        tensor([0.6000, 0.8000])
     """
-    return _path().clip_norm(
-        parameters, True, max_norm, norm_type, error_if_nonfinite, group, backend
+    return (compiled if is_compiling() else eager).clip_norm(
+        parameters,
+        max_norm=max_norm,
+        norm_type=norm_type,
+        error_if_nonfinite=error_if_nonfinite,
+        group=group,
+        backend=backend,
     )
 
 
@@ -50,9 +62,32 @@ def get_total_norm(
     group: Group = None,
     backend: str | None = None,
 ) -> Tensor:
-    """The norm of the tensors taken as one vector. `dtype` sets the dtype of the result."""
-    return _path().clip_norm(
-        tensors, False, math.inf, norm_type, error_if_nonfinite, group, backend, dtype
+    """The norm of the tensors, taken as one vector.
+
+    Args:
+        tensors: a tensor or an iterable of tensors: the gradients, not their parameters.
+        norm_type: the order of the norm, such as 2 or "inf".
+        error_if_nonfinite: whether a NaN or inf norm raises.
+        foreach: has no effect. It is accepted because torch takes it.
+        dtype: the dtype of the result. By default fp32, or fp64 if any tensor is.
+        group: the ranks that together hold one copy of the tensors. DTensors bring their own.
+        backend: as for `clip_grad_norm_`.
+
+    Returns:
+        A 0-d tensor on the first tensor's device.
+
+    Example:
+        >>> gradnorm.get_total_norm([torch.tensor([3.0, 4.0]), torch.tensor([12.0])])
+        tensor(13.)
+    """
+    return (compiled if is_compiling() else eager).clip_norm(
+        tensors,
+        of_parameters=False,
+        norm_type=norm_type,
+        error_if_nonfinite=error_if_nonfinite,
+        group=group,
+        backend=backend,
+        dtype=dtype,
     )
 
 
@@ -64,8 +99,18 @@ def clip_grads_with_norm_(
     *,
     backend: str | None = None,
 ) -> None:
-    """Scale the gradients in place by min(max_norm / (total_norm + 1e-6), 1)."""
-    _path().clip_with_norm(parameters, True, max_norm, total_norm, backend)
+    """Scale the gradients in place by min(max_norm / (total_norm + 1e-6), 1).
+
+    Args:
+        parameters: a tensor or an iterable of tensors, whose gradients are scaled.
+        max_norm: a number, or a 0-d tensor, which may stay on the device.
+        total_norm: the gradients' norm, as `get_total_norm` gives it.
+        foreach: has no effect. It is accepted because torch takes it.
+        backend: as for `clip_grad_norm_`.
+    """
+    (compiled if is_compiling() else eager).clip_with_norm(
+        parameters, max_norm=max_norm, total_norm=total_norm, backend=backend
+    )
 
 
 def clip_grad_value_(
@@ -75,5 +120,14 @@ def clip_grad_value_(
     *,
     backend: str | None = None,
 ) -> None:
-    """Clamp the gradients in place to [-clip_value, clip_value]. A NaN stays a NaN."""
-    _path().clip_value(parameters, True, clip_value, backend)
+    """Clamp the gradients in place to [-clip_value, clip_value]. A NaN stays a NaN.
+
+    Args:
+        parameters: a tensor or an iterable of tensors, whose gradients are clamped.
+        clip_value: a number, or a 0-d tensor, which may stay on the device.
+        foreach: has no effect. It is accepted because torch takes it.
+        backend: as for `clip_grad_norm_`.
+    """
+    (compiled if is_compiling() else eager).clip_value(
+        parameters, clip_value=clip_value, backend=backend
+    )

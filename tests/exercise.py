@@ -12,8 +12,8 @@ import torch
 import gradnorm
 from gradnorm.backends import BACKENDS
 from gradnorm.backends.base import Action, Write
-from gradnorm.checks.fingerprint import fingerprints
 from gradnorm.stages.apply import apply
+from gradnorm.stages.fingerprint import fingerprints
 from gradnorm.stages.gather import gather
 from gradnorm.stages.measure import measure
 

@@ -140,7 +140,8 @@ def test_a_passing_check_costs_one_sync_and_one_collective(ranks):
             getattr(loop.checks, moment)()
         assert (reads.count, seen) == (1, [("allreduce_.default", 24)])
         if ranks.device == "cuda":
-            with warnings.catch_warnings(record=True, action="always") as caught:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
                 torch.cuda.set_sync_debug_mode("warn")
                 getattr(loop.checks, moment)()
                 torch.cuda.set_sync_debug_mode("default")

@@ -267,3 +267,21 @@ def test_a_float64_buffer_gives_a_float64_norm():
     buffer = torch.full((4,), 1e200, dtype=torch.float64)
     report = Clipper(nn.Parameter(torch.ones(4)), grad_of=lambda *_: buffer).clip_()
     assert_norm(report.total_norm, 2e200)
+
+
+@pytest.mark.parametrize("p", [1, 3, math.inf])
+def test_layer_norms_have_the_clippers_order(p):
+    gradients = worked_example()
+    report = Clipper(
+        zip(["h.0.a", "h.0.b"], holding(*gradients)), 99, p, per_parameter=True
+    ).clip_()
+    assert_norm(report.metrics()["grad/layer/h.0"], oracle.norm(gradients, p), p)
+
+
+@pytest.mark.parametrize("scale", [0, -2, math.inf, math.nan])
+def test_a_wrong_loss_scale_on_the_device_skips(device, scale, monkeypatch):
+    monkeypatch.setattr("gradnorm.arguments.is_readable", lambda tensor: False)  # as on a GPU
+    gradients = worked_example(device)
+    report = Clipper(holding(*gradients)).clip_(torch.tensor(float(scale), device=device))
+    assert report.skipped and report.total_norm.isnan()
+    assert all(map(same_bits, gradients, worked_example()))

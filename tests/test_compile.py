@@ -15,7 +15,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.utils import clip_grad_norm_ as imported_early
 
 import gradnorm
-from gradnorm import compiled
+from gradnorm.dropin import ops
 
 
 @pytest.fixture
@@ -93,10 +93,10 @@ def test_fullgraph_across_ranks(ranks):
 @pytest.mark.parametrize(
     ("op", "arguments"),
     [
-        (compiled.norm_op, (3.0, False, None, None, torch.float64)),
-        (compiled.clip_op, (torch.tensor(1.0), 2.0, False, None, None)),
-        (compiled.scale_op, (torch.tensor(1.0), torch.tensor(9.0), None)),
-        (compiled.clamp_op, (torch.tensor(0.5), None)),
+        (ops.norm_op, (3.0, False, None, None, torch.float64)),
+        (ops.clip_op, (torch.tensor(1.0), 2.0, False, None, None)),
+        (ops.scale_op, (torch.tensor(1.0), torch.tensor(9.0), None)),
+        (ops.clamp_op, (torch.tensor(0.5), None)),
     ],
 )
 def test_opcheck(op, arguments):

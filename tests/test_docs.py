@@ -9,7 +9,7 @@ from cluster import grid, on
 from torch.utils.data import DataLoader
 
 import gradnorm
-from gradnorm._transformer import Transformer
+from gradnorm.cli.transformer import Transformer
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

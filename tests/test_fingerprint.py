@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradnorm.checks.fingerprint import fingerprints
+from gradnorm.stages.fingerprint import fingerprints
 
 
 def defined(tensor):

@@ -19,7 +19,7 @@ from gradnorm import (
     clip_grads_with_norm_,
     get_total_norm,
 )
-from gradnorm.backends.base import blanks
+from gradnorm.tensors import template
 
 WRITERS = [clip_grad_norm_, clip_grad_value_, lambda p, m: clip_grads_with_norm_(p, m, 100.0)]
 
@@ -68,7 +68,8 @@ def test_one_tensor():
 
 
 def test_nothing_to_measure():
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
         for result in (clip_grad_norm_([], 1), clip_grad_norm_(nn.Linear(1, 1).parameters(), 1)):
             assert same_bits(result, torch.tensor(0.0))
     with pytest.warns(UserWarning, match="empty generator") as caught:
@@ -191,7 +192,7 @@ def test_choosing_a_backend(monkeypatch):
 
 
 def test_real_gradients_under_a_fake_mode_are_refused_and_leave_no_trace():
-    blanks.cache_clear()
+    template.cache_clear()
     gradients = worked_example()
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
@@ -199,3 +200,12 @@ def test_real_gradients_under_a_fake_mode_are_refused_and_leave_no_trace():
     ):
         get_total_norm(gradients)
     assert get_total_norm(gradients) == 13
+
+
+@pytest.mark.parametrize("write", WRITERS)
+@pytest.mark.parametrize("limit", [1, 1000])
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_versions_go_up_on_the_short_path_too(write, limit, frozen):
+    gradients = worked_example()
+    write([*holding(*gradients), *[nn.Parameter(torch.ones(1))] * frozen], limit)
+    assert all(gradient._version > 0 for gradient in gradients)

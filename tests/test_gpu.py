@@ -137,7 +137,8 @@ def test_falling_to_torch_warns_once(monkeypatch):
     for name in ("cuda", "triton"):
         monkeypatch.setattr(BACKENDS[name], "why_not", lambda device: "absent")
     kernels_for.cache_clear()
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         for _ in range(2):
             assert gradnorm.get_total_norm(oracle.worked_example("cuda")) == 13
     kernels_for.cache_clear()

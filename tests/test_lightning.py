@@ -10,7 +10,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from spy import installed, kernel_calls
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from gradnorm._transformer import Transformer
+from gradnorm.cli.transformer import Transformer
 from gradnorm.integrations.lightning import ClipperCallback
 from gradnorm.policies import ZClip
 

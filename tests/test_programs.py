@@ -8,7 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from gradnorm import __main__ as command
+from gradnorm import cli
+from gradnorm.cli import selftest
 
 ROOT = Path(__file__).parent.parent
 TORCHRUN = [
@@ -30,10 +31,10 @@ def run(*arguments):
 
 
 def test_the_command_fails_on_a_wrong_result(monkeypatch, capsys):
-    right = command.clip_grad_norm_
-    monkeypatch.setattr(command, "clip_grad_norm_", lambda *a, **k: right(*a, **k) * 1.00001)
+    right = selftest.clip_grad_norm_
+    monkeypatch.setattr(selftest, "clip_grad_norm_", lambda *a, **k: right(*a, **k) * 1.00001)
     monkeypatch.setattr(sys, "argv", ["gradnorm"])
-    assert command.main() == 1 and "WRONG" in capsys.readouterr().out
+    assert cli.main() == 1 and "WRONG" in capsys.readouterr().out
 
 
 def test_finetuning_lowers_the_loss():

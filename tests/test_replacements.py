@@ -153,7 +153,7 @@ def test_megatron(ranks, p):
     optimizer.clip_grad_by_total_norm_fp32(ours, 0.5, norm, use_decoupled_grad=True)
     assert_scaled([q.grad for q in ours], [q.grad for q in theirs], oracle.coefficient(total, 0.5))
 
-    stock = gradnorm.integrations._hooks.originals
+    stock = gradnorm.integrations.patching.originals
     if ranks.device == "cuda" or p == 3:  # on the CPU, only Megatron's general order runs
         expected = stock[adapter.get_grad_norm_fp32]([q.grad for q in theirs], p)
         assert norm == pytest.approx(expected, 1e-6)
@@ -177,7 +177,7 @@ def test_nanotron(ranks, p, accumulate):
     results = []
     for clip in (
         adapter.clip_grad_norm,
-        gradnorm.integrations._hooks.originals[adapter.clip_grad_norm],
+        gradnorm.integrations.patching.originals[adapter.clip_grad_norm],
     ):
         gradients = [q.grad for q in twins(ranks.rank)[0]]
         module = torch.nn.ParameterDict(
@@ -213,7 +213,7 @@ def test_apex(p):
     ours, theirs = twins(0)
     with kernel_calls() as calls:
         norm = clip_grad.clip_grad_norm_(ours, 0.5, p)
-        expected = gradnorm.integrations._hooks.originals[adapter.clip_grad_norm_](theirs, 0.5, p)
+        expected = gradnorm.integrations.patching.originals[adapter.clip_grad_norm_](theirs, 0.5, p)
     assert calls == {"measure": 1, "apply": 1}
     assert_agree(ours, theirs, norm, expected)
 
@@ -238,7 +238,7 @@ def test_timm():
     ],
 )
 def test_a_hook_that_has_moved_is_an_error(tmp_path, monkeypatch, home, caller, message):
-    from gradnorm.integrations._hooks import replace
+    from gradnorm.integrations.patching import replace
 
     def clip(parameters):
         return "ours"

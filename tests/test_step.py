@@ -218,3 +218,26 @@ def test_grad_of_leaves_no_gradient_scaled():
     for master, parameter in zip(copies, model[0].parameters()):
         master.grad = parameter.grad.view_as(master)
     assert not clipper.step(optim.SGD(copies), scaler).skipped
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_step_gives_up_after_a_long_run_of_skips(name):
+    model = network()
+    optimizer, clipper = (
+        OPTIMIZERS[name](model.parameters()),
+        Clipper(model, max_consecutive_skips=2),
+    )
+    (loss_of(model, 0) * math.nan).backward()
+    assert clipper.step(optimizer).skipped and clipper.step(optimizer).skipped
+    with pytest.raises(RuntimeError, match="3 steps in a row"):
+        clipper.step(optimizer)
+
+
+def test_unscaling_only_some_optimizers_is_refused():
+    model = network()
+    first, second = optim.SGD(model[0].parameters()), optim.SGD(model[2].parameters())
+    scaler, before = scaled_backward(model), copy.deepcopy(model)
+    scaler.unscale_(first)
+    with pytest.raises(RuntimeError, match="only some"):
+        Clipper(model).step([first, second], scaler)
+    assert all(map(torch.equal, model.parameters(), before.parameters()))

@@ -12,6 +12,7 @@ from .table import (
     F32,
     F64,
     INF,
+    ROW_WORDS,
     TILE_BYTES,
     UNROLL,
     chunk_of,
@@ -75,7 +76,7 @@ def scan(data: tl.tensor, count: tl.tensor, whole: tl.tensor, ORDER: tl.constexp
     if whole:
         aligned, end = in_packs(data, lanes, count)
         folded = fold(folded, aligned, end, UNROLL, ORDER)
-    else:  # one load an element, so more of them would cost the fast path its registers
+    else:  # loads single elements, and unrolling those would take the fast path's registers
         folded = fold(folded, data + lanes, count, 4 if SIZE == 8 else 1, ORDER)
     if ORDER == PEAK:
         result = tl.max(folded).to(REAL, bitcast=True).to(tl.float64)
@@ -113,11 +114,11 @@ def scaled_sum(
 def norm_of(
     data: tl.tensor, count: tl.tensor, whole: tl.tensor, p: tl.tensor, ORDER: tl.constexpr
 ) -> tl.tensor:
-    WIDE: tl.constexpr = data.dtype.element_ty == tl.float64
+    IS_FP64: tl.constexpr = data.dtype.element_ty == tl.float64
     total = tl.zeros([], tl.float64)
     if ORDER == L1 or ORDER == L2:
         total = scan(data, count, whole, ORDER)
-    if (total >= (2.0**-900 if WIDE else 2.0**-90)) & (total < INF):
+    if (total >= (2.0**-900 if IS_FP64 else 2.0**-90)) & (total < INF):
         norm = root(total, p, ORDER)
     else:
         norm = scan(data, count, whole, PEAK)
@@ -133,8 +134,8 @@ def measure_kernel(
     count: tl.int32,
     chunks: tl.int32,
     p_bits: tl.int64,
-    counted: tl.tensor,
-    own: tl.tensor,
+    shares: tl.tensor,
+    chunk_norms: tl.tensor,
     ORDER: tl.constexpr,
 ) -> None:
     p = read(p_bits)
@@ -152,9 +153,9 @@ def measure_kernel(
         else:
             norm = norm_of(pointer(address, F64), size // 8, whole, p, ORDER)
         # An uncounted chunk adds nothing to the total, but its NaN or inf still shows there.
-        tl.store(counted + index, tl.where(counts, norm, tl.where(norm < INF, 0.0, norm)))
-        if own is not None:
-            tl.store(own + index, norm)
+        tl.store(shares + index, tl.where(counts, norm, tl.where(norm < INF, 0.0, norm)))
+        if chunk_norms is not None:
+            tl.store(chunk_norms + index, norm)
 
 
 @triton.jit(do_not_specialize=["chunks", "p_bits"])
@@ -162,8 +163,8 @@ def finish_kernel(
     rows: tl.tensor,
     chunks: tl.int32,
     p_bits: tl.int64,
-    counted: tl.tensor,
-    own: tl.tensor,
+    shares: tl.tensor,
+    chunk_norms: tl.tensor,
     total: tl.tensor,
     rounded: tl.tensor,
     per_tensor: tl.tensor,
@@ -172,12 +173,12 @@ def finish_kernel(
     """Program 0 finishes the total, and program i + 1 the tensor in row i."""
     p = read(p_bits)
     if tl.program_id(0) == 0:
-        norm = norm_of(counted, chunks, False, p, ORDER)
+        norm = norm_of(shares, chunks, False, p, ORDER)
         tl.store(total, norm)
         if rounded is not None:
             tl.store(rounded, norm.to(tl.float32))
     elif per_tensor is not None:
-        row = rows + 3 * (tl.program_id(0) - 1)
+        row = rows + ROW_WORDS * (tl.program_id(0) - 1)
         first_chunk, slot, _dtype, _counts = fields_of(row)
         count = tl.cdiv(tl.load(row + 1), CHUNK_BYTES).to(tl.int32)
-        tl.store(per_tensor + slot, norm_of(own + first_chunk, count, False, p, ORDER))
+        tl.store(per_tensor + slot, norm_of(chunk_norms + first_chunk, count, False, p, ORDER))

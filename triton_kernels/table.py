@@ -7,6 +7,7 @@ from gradnorm import _C
 
 OPTIONS = {"num_warps": 8, "num_stages": 1}
 CHUNK_BYTES = tl.constexpr(_C.CHUNK_BYTES)
+ROW_WORDS, SLOT_BITS = tl.constexpr(_C.ROW_WORDS), tl.constexpr(_C.SLOT_BITS)
 TILE_BYTES = tl.constexpr(OPTIONS["num_warps"] * 32 * 16)  # one 16-byte load for each thread
 UNROLL = tl.constexpr(4)
 F16, BF16, F32, F64 = (tl.constexpr(code) for code in range(4))
@@ -19,10 +20,10 @@ def find_row(rows: tl.tensor, count: tl.tensor, chunk: tl.tensor) -> tl.tensor:
     high = count
     while high - low > 1:
         middle = (low + high) // 2
-        before = tl.load(rows + 3 * middle + 2).to(tl.int32) <= chunk
+        before = tl.load(rows + ROW_WORDS * middle + 2).to(tl.int32) <= chunk
         low = tl.where(before, middle, low)
         high = tl.where(before, high, middle)
-    return rows + 3 * low
+    return rows + ROW_WORDS * low
 
 
 @triton.jit
@@ -30,7 +31,8 @@ def fields_of(row: tl.tensor) -> tuple:
     """A row's first chunk, slot, dtype and counted flag."""
     word = tl.load(row + 2)
     tag = (word >> 32).to(tl.int32)
-    return word.to(tl.int32), tag & 0xFFFFF, (tag >> 20) & 3, ((tag >> 22) & 1) != 0
+    slot, counted = tag & ((1 << SLOT_BITS) - 1), ((tag >> (SLOT_BITS + 2)) & 1) != 0
+    return word.to(tl.int32), slot, (tag >> SLOT_BITS) & 3, counted
 
 
 @triton.jit
@@ -49,7 +51,7 @@ def is_whole(address: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def in_packs(data: tl.tensor, lanes: tl.tensor, count: tl.tensor) -> tuple:
-    """The pointers and the count of a whole chunk, in a form that proves this to the compiler."""
+    """A whole chunk's pointers and count, in a form that shows the compiler its alignment."""
     PACK: tl.constexpr = 128 // data.dtype.element_ty.primitive_bitwidth
     return tl.multiple_of(data + lanes, 16), count // PACK * PACK
 

@@ -5,6 +5,7 @@ from functools import cache
 
 import torch
 
+from .. import _C
 from .base import Kernels
 from .native import CpuKernels, CudaKernels
 from .triton import TritonKernels
@@ -24,7 +25,18 @@ def why_not(name: str, device: torch.device) -> str | None:
 
 
 def available_backends(device: torch.device | str | int) -> list[str]:
-    """The backends that can run on `device`, best first."""
+    """The backends that can run on a device.
+
+    Args:
+        device: a device, its name, or the index of a GPU.
+
+    Returns:
+        Names that `backend=` takes, best first.
+
+    Example:
+        >>> gradnorm.available_backends("cpu")[0]
+        'cpu'
+    """
     device = torch.device(device.strip().lower() if isinstance(device, str) else device)
     return [name for name in BACKENDS if why_not(name, device) is None]
 
@@ -36,6 +48,13 @@ def backend_name(backend: str, source: str = "backend") -> str:
     if name not in BACKENDS:
         raise ValueError(f"{source} must be one of {', '.join(BACKENDS)} or auto, not {backend!r}")
     return name
+
+
+def chosen_backend(backend: str | None) -> str:
+    if backend is not None:
+        return backend_name(backend)
+    name = _C.getenv("GRADNORM_BACKEND")  # os.environ takes ten times as long to find nothing
+    return backend_name(name, "GRADNORM_BACKEND") if name else "auto"
 
 
 @cache

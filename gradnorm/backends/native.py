@@ -1,8 +1,8 @@
 """The C++ kernels for the CPU and for CUDA, which have the same bindings."""
 
 from collections.abc import Callable
+from functools import cached_property
 from importlib import import_module
-from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from .._C import Table
-from .base import Action, Write, blanks
+from ..tensors import device_of, template
+from . import availability
+from .base import Action, Norms, Write
 
 _CLIP = int(Action.CLIP)
 
@@ -20,44 +22,45 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def _scalar(number: Tensor | float) -> tuple[int, bool, float]:
+    """The fields of Scalar in csrc/arithmetic.h."""
     if isinstance(number, float):
         return 0, False, number
     return number.data_ptr(), number.dtype is torch.float64, 0.0
 
 
 class _Native:
-    """The layout of the scratch memory is in csrc/bind_kernels.h."""
+    """The bindings are in csrc/bind_kernels.h. They take addresses in place of tensors."""
 
-    module: ModuleType
+    module_name: str
+
+    @cached_property
+    def module(self) -> ModuleType:
+        return import_module(self.module_name)
 
     def context(self, table: Table) -> int:
+        """The CUDA stream, or the number of CPU threads."""
         raise NotImplementedError
 
-    def measure(
-        self, table: Table, p: float, total: Tensor, norms: Tensor | None, rounded: Tensor | None
-    ) -> None:
-        size = table.chunks if norms is None else 2 * table.chunks + 3 * len(table)
-        scratch = total.new_empty(size)
-        addresses = total.data_ptr(), scratch.data_ptr(), _address(norms), _address(rounded)
-        self.module.measure(table.rows(), p, *addresses, self.context(table))
+    def measure(self, table: Table, p: float, out: Norms) -> None:
+        scratch = out.total.new_empty(table.scratch_size(out.per_tensor is not None))
+        addresses = tuple(map(_address, out))
+        self.module.measure(table.rows(), p, addresses, scratch.data_ptr(), self.context(table))
 
     def apply(self, table: Table, write: Write) -> None:
-        action, value, limit = write
-        self.module.apply(table.rows(), action, _scalar(value), _scalar(limit), self.context(table))
+        operation = write.action, _scalar(write.value), _scalar(write.limit)
+        self.module.apply(table.rows(), operation, self.context(table))
 
     def clip(self, table: Table, p: float, limit: Tensor | float | None) -> Tensor:
-        wide, context = table.wide, self.context(table)
-        single, double = blanks(table.index)
-        norm, scratch = (
-            torch.empty_like(double if wide else single),
-            double.new_empty(table.chunks + 1),
-        )
-        at = scratch.data_ptr()
-        total, rounded = (norm.data_ptr(), 0) if wide else (at, norm.data_ptr())
-        self.module.measure(table.rows(), p, total, at + 8, 0, rounded, context)
+        device, has_fp64, context = device_of(table.index), table.has_fp64, self.context(table)
+        double = template(device, torch.float64)
+        norm = torch.empty_like(double if has_fp64 else template(device, torch.float32))
+        scratch = double.new_empty(1 + table.scratch_size(False))  # the first is the float64 total
+        start = scratch.data_ptr()
+        total, rounded = (norm.data_ptr(), 0) if has_fp64 else (start, norm.data_ptr())
+        self.module.measure(table.rows(), p, (total, 0, rounded), start + 8, context)
         if limit is not None:  # a GPU is already reading while the overlap is worked out
-            rows = table.disjoint().rows()
-            self.module.apply(rows, _CLIP, (total, True, 0.0), _scalar(limit), context)
+            operation = _CLIP, (total, True, 0.0), _scalar(limit)
+            self.module.apply(table.disjoint().rows(), operation, context)
         return norm
 
     def fingerprint(self, table: Table, out: Tensor) -> None:
@@ -65,10 +68,10 @@ class _Native:
 
 
 class CpuKernels(_Native):
-    module = import_module("gradnorm._C")
+    module_name = "gradnorm._C"
 
     def why_not(self, device: torch.device) -> str | None:
-        return None if device.type == "cpu" else "it takes CPU tensors only"
+        return availability.why_not_cpu(device)
 
     def context(self, table: Table) -> int:
         return torch.get_num_threads()
@@ -85,20 +88,10 @@ def _on_its_device(method: Callable[..., Any]) -> Any:
 
 
 class CudaKernels(_Native):
+    module_name = "gradnorm._cuda"
+
     def why_not(self, device: torch.device) -> str | None:
-        if device.type != "cuda" or torch.version.hip:
-            return "it takes tensors on NVIDIA GPUs only"
-        if find_spec("gradnorm._cuda") is None:
-            return "gradnorm was built without nvcc; reinstall it with nvcc on PATH"
-        if not torch.cuda.is_available():
-            return "torch sees no CUDA device"
-        self.module = import_module("gradnorm._cuda")
-        try:
-            with torch.cuda.device(device):
-                self.module.probe()
-        except RuntimeError as error:
-            return f"{error} (check the driver, and TORCH_CUDA_ARCH_LIST at build time)"
-        return None
+        return availability.why_not_cuda(device)
 
     def context(self, table: Table) -> int:
         return table.stream()

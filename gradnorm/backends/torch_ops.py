@@ -1,35 +1,16 @@
-"""The same operations in plain torch, one tensor at a time: for any device and any odd tensor."""
+"""The same operations in plain torch, one tensor at a time: for whatever no kernel takes."""
 
 import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
+from ..tensors import is_wrapper, plain
 from .base import Action, Write
 
 # The constants of the fingerprint in csrc/arithmetic.h. _STEP is the same bits, as an int64.
 _STEP, _MIX = 0x9E3779B97F4A7C15 - 2**64, (0x85EBCA6A, 0xC2B2AE36, 0x9E3779B2, 0xA7D4EB2E)
-
-
-def is_wrapper(tensor: Tensor) -> bool:
-    """Whether the subclass keeps its elements somewhere of its own."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-
-
-def is_readable(tensor: Tensor) -> bool:
-    """Whether the host can read the values without waiting for a device."""
-    return tensor.is_cpu and not isinstance(tensor, FakeTensor)
-
-
-def plain(scalar: Tensor) -> Tensor:
-    """A 0-d tensor of any subclass as one whose address a kernel may read."""
-    if type(scalar) is Tensor or isinstance(scalar, FakeTensor):
-        return scalar
-    if is_wrapper(scalar):
-        return torch.full((), scalar.item(), dtype=scalar.dtype, device=scalar.device)
-    return scalar.as_subclass(Tensor)
 
 
 def _piece_size(tensor: Tensor) -> int:

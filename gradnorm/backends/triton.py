@@ -1,15 +1,17 @@
 """Launches the Triton kernels. Triton is imported only when this backend is asked for."""
 
 import struct
-from functools import cache
+from functools import cache, cached_property
 from importlib import import_module
-from importlib.util import find_spec
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from .._C import Table
-from .base import Action, Write, blanks, device_of, upload
+from ..tensors import device_of, template, upload
+from . import availability
+from .base import Action, Norms, Write
 
 _PROGRAMS_PER_SM = 64
 
@@ -40,35 +42,28 @@ def _scalar(number: Tensor | float) -> Tensor | int:
 
 
 class TritonKernels:
-    def why_not(self, device: torch.device) -> str | None:
-        if find_spec("triton") is None:
-            return "triton is not installed"
-        if import_module("triton").knobs.runtime.interpret:
-            if device.type != "cpu":
-                return "with TRITON_INTERPRET=1 it takes CPU tensors only"
-        elif device.type != "cuda":
-            return "it takes GPU tensors, or CPU tensors with TRITON_INTERPRET=1"
-        elif not torch.cuda.is_available():
-            return "torch sees no CUDA device"
-        self.module = import_module("gradnorm.triton_kernels")
-        return None
+    @cached_property
+    def module(self) -> ModuleType:
+        return import_module("gradnorm.triton_kernels")
 
-    def measure(
-        self, table: Table, p: float, total: Tensor, norms: Tensor | None, rounded: Tensor | None
-    ) -> None:
+    def why_not(self, device: torch.device) -> str | None:
+        return availability.why_not_triton(device)
+
+    def measure(self, table: Table, p: float, out: Norms) -> None:
         with torch.cuda.device(table.index):
-            self._measure(_upload(table), table, p, total, norms, rounded)
+            self._measure(_upload(table), table, p, out)
 
     def apply(self, table: Table, write: Write) -> None:
         with torch.cuda.device(table.index):
             self._apply(_upload(table), table, write)
 
     def clip(self, table: Table, p: float, limit: Tensor | float | None) -> Tensor:
-        single, double = blanks(table.index)
-        total, rounded = torch.empty_like(double), None if table.wide else torch.empty_like(single)
+        device = device_of(table.index)
+        total = torch.empty_like(template(device, torch.float64))
+        rounded = None if table.has_fp64 else torch.empty_like(template(device, torch.float32))
         with torch.cuda.device(table.index):
             rows = _upload(table)
-            self._measure(rows, table, p, total, None, rounded)
+            self._measure(rows, table, p, Norms(total, rounded=rounded))
             if limit is not None:
                 writable = table.disjoint()
                 rows = rows if writable.rows() == table.rows() else _upload(writable)
@@ -81,23 +76,16 @@ class TritonKernels:
                 _upload(table), len(table), table.chunks, out, **self.module.OPTIONS
             )
 
-    def _measure(
-        self,
-        rows: Tensor,
-        table: Table,
-        p: float,
-        total: Tensor,
-        norms: Tensor | None,
-        rounded: Tensor | None,
-    ) -> None:
-        counted = total.new_empty(table.chunks)
-        own = None if norms is None else total.new_empty(table.chunks)
-        shared, order = (table.chunks, _bits(p), counted, own), self.module.order_of(p)
+    def _measure(self, rows: Tensor, table: Table, p: float, out: Norms) -> None:
+        total, per_tensor, rounded = out
+        shares = total.new_empty(table.chunks)
+        chunk_norms = None if per_tensor is None else total.new_empty(table.chunks)
+        both, order = (table.chunks, _bits(p), shares, chunk_norms), self.module.order_of(p)
         self.module.measure_kernel[_grid(table)](
-            rows, len(table), *shared, order, **self.module.OPTIONS
+            rows, len(table), *both, order, **self.module.OPTIONS
         )
-        self.module.finish_kernel[(1 if norms is None else 1 + len(table),)](
-            rows, *shared, total, rounded, norms, order, **self.module.OPTIONS
+        self.module.finish_kernel[(1 if per_tensor is None else 1 + len(table),)](
+            rows, *both, total, rounded, per_tensor, order, **self.module.OPTIONS
         )
 
     def _apply(self, rows: Tensor, table: Table, write: Write) -> None:

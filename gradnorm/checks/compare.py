@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..stages.record import describe_ranks
-from ..stages.roster import digest
-from ..stages.topology import record_device
+from ..distributed.collectives import collective_device, digest, gather_objects
+from ..distributed.wire import describe_ranks
+from ..stages.fingerprint import fingerprints
+from ..tensors import row_major
 from .failure import Problem
-from .fingerprint import fingerprints, row_major
 from .local import Named
 
 _PIECE = 1 << 22
@@ -22,12 +22,6 @@ class Tolerance(NamedTuple):
 
     rtol: float = 0.0
     atol: float = 0.0
-
-
-def everyones(value: Any, group: "dist.ProcessGroup") -> dict[int, Any]:
-    values: list[Any] = [None] * group.size()
-    dist.all_gather_object(values, value, group)
-    return dict(zip(dist.get_process_group_ranks(group), values))
 
 
 def _majority(values: dict[int, Any]) -> tuple[list[int], list[int]]:
@@ -46,31 +40,33 @@ class Comparison:
         self._prints = fingerprints(list(self._tensors.values()), "auto")
 
     def checksum(self) -> Tensor:
-        """Of names, shapes, dtypes and contents. Odd weights lose no bit of a fingerprint."""
+        """Of names, shapes, dtypes and contents. Odd multipliers lose no bit of a fingerprint."""
         weights = torch.arange(1, 2 * len(self._prints) + 1, 2, device=self._prints.device)
         return (self._prints * weights).sum() + digest(self._forms)
 
     def problems(self) -> list[Problem]:
         """All ranks call it together, and get the same result."""
         mine = dict(zip(self._forms, zip(self._forms.values(), self._prints.tolist())))
-        ranks = everyones(mine, self._group)
+        ranks = gather_objects(mine, self._group)
         problems, measured = [], []
         for name in sorted({name for held in ranks.values() for name in held}):
             forms = {rank: held.get(name, ["absent"])[0] for rank, held in ranks.items()}
-            usual, odd = _majority(forms)
-            text = f"but {forms[usual[0]]} on {describe_ranks(usual)}"
-            problems += [Problem(name, f"is {forms[rank]}, {text}", rank) for rank in odd]
-            if not odd:
-                usual, odd = _majority({rank: held[name] for rank, held in ranks.items()})
-                measured += self._measure(name, usual, odd) if odd else []
-        return problems + [p for found in everyones(measured, self._group).values() for p in found]
+            majority, outliers = _majority(forms)
+            text = f"but {forms[majority[0]]} on {describe_ranks(majority)}"
+            problems += [Problem(name, f"is {forms[rank]}, {text}", rank) for rank in outliers]
+            if not outliers:
+                majority, outliers = _majority({rank: held[name] for rank, held in ranks.items()})
+                measured += self._measure(name, majority, outliers) if outliers else []
+        return problems + [
+            p for found in gather_objects(measured, self._group).values() for p in found
+        ]
 
-    def _measure(self, name: str, usual: list[int], odd: list[int]) -> list[Problem]:
+    def _measure(self, name: str, majority: list[int], outliers: list[int]) -> list[Problem]:
         mine = row_major(self._tensors[name])
         mine = mine.as_strided((mine.numel(),), (1,))
-        theirs = mine.to(record_device(self._group, mine.device), copy=True)
-        dist.broadcast(theirs.view(torch.uint8), usual[0], self._group)
-        if dist.get_rank() not in odd:
+        theirs = mine.to(collective_device(self._group, mine.device), copy=True)
+        dist.broadcast(theirs.view(torch.uint8), majority[0], self._group)
+        if dist.get_rank() not in outliers:
             return []
         count, gaps = 0, []
         for pair in zip(mine.split(_PIECE), theirs.to(mine.device).split(_PIECE)):
@@ -85,7 +81,7 @@ class Comparison:
             count += int(differs.sum())
             gaps.append((a - b).abs().where(differs, 0).max())
         text = (
-            f"differs from {describe_ranks(usual)} in {count:,} of {len(mine):,} elements, "
+            f"differs from {describe_ranks(majority)} in {count:,} of {len(mine):,} elements, "
             f"by up to {torch.stack(gaps).max().item():.3g}"
         )
         return [Problem(name, text, dist.get_rank())] if count else []

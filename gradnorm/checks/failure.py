@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..stages.record import describe_ranks
+from ..distributed.wire import describe_ranks
 
 _MOST_LINES = 20
 
@@ -16,7 +16,16 @@ class Problem(NamedTuple):
 
 
 class CheckFailed(AssertionError):
-    """`names` and `ranks` hold all that are at fault, also where the message is cut short."""
+    """A check has failed, on this rank or on another.
+
+    Args:
+        check: the name of the check or the moment.
+        problems: what is wrong, each as a name, a text and a rank.
+
+    Attributes:
+        names: all tensors at fault, also where the message is cut short.
+        ranks: all ranks at fault.
+    """
 
     def __init__(self, check: str, problems: Iterable[Problem]) -> None:
         self.problems = list(dict.fromkeys(problems))

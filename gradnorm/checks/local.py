@@ -8,25 +8,28 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..pipeline import GradOf, gradients_of
 from ..stages.gather import gather
 from ..stages.measure import measure
-from ..stages.shards import unwrapped
-from ..survey import GradOf, gradients_of
+from ..tensors import unwrapped
 
 Named = dict[str, Any]
 
 
 class Probe(NamedTuple):
+    """The result of a check, which may still be on the device."""
+
     failed: Tensor | bool
     explain: Callable[[], list[tuple[str, str]]]  # each name at fault, and what is wrong with it
 
 
 def known(faults: list[tuple[str, str]]) -> Probe:
+    """The result of a check that ran on the host."""
     return Probe(bool(faults), lambda: faults)
 
 
 def gradients(named: Named, grad_of: GradOf | None) -> Named:
-    """By name, with None for a missing one. A tensor that is no parameter stands for itself."""
+    """By name, with None for a missing one. A tensor that is no parameter is the gradient."""
     found = zip(named.items(), gradients_of(named, grad_of))
     return {
         name: owner

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from ..stages.shards import find_shards, unwrapped
-from ..stages.topology import Group, mesh_ranks
+from ..distributed.shards import find_shards
+from ..distributed.topology import Group, mesh_ranks
+from ..tensors import unwrapped
 from .compare import Comparison, Tolerance
 from .local import Named
 
@@ -19,10 +20,10 @@ Plan = dict["dist.ProcessGroup", Named]
 Comparisons = dict["dist.ProcessGroup", Comparison]
 
 
-def plan(tensors: Named, group: Group, owners: Iterable[Any] = ()) -> Plan:
-    """`owners` lend their layouts, so that a rank that lacks a tensor still joins every group."""
+def plan(tensors: Named, group: Group, parameters: Iterable[Any] = ()) -> Plan:
+    """A missing tensor has its parameter's layout, so that its rank still joins every group."""
     listed = list(tensors.values())
-    shards = find_shards(listed, list(owners))
+    shards = find_shards(listed, list(parameters))
     if shards is None:
         return {} if group is None else {group: tensors}
     peers = set() if group is None else set(dist.get_process_group_ranks(group)) - {dist.get_rank()}
@@ -37,8 +38,8 @@ def plan(tensors: Named, group: Group, owners: Iterable[Any] = ()) -> Plan:
     widest = max((mesh for mesh, _ in shards.layouts), key=lambda mesh: mesh.size())
     groups.append(widest.get_all_groups() if group is None else [group])
     result: Plan = {}
-    for name, tensor, kind in zip(tensors, shards.locals, shards.kinds):
-        for each in groups[kind]:
+    for name, tensor, layout in zip(tensors, shards.locals, shards.layout_of):
+        for each in groups[layout]:
             result.setdefault(each, {})[name] = tensor
     return result
 

@@ -2,22 +2,25 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import count
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .. import arguments, stepping
-from ..master import data_parallel_group, masters_of
-from ..stages.topology import Group, process_group
-from ..survey import GradOf
+from .. import arguments
+from ..clipper.optimizers import listed_optimizers
+from ..distributed.failures import sharing_failure
+from ..distributed.topology import Group, process_group
+from ..master.grads import counterparts, data_parallel_group, masters_of, share_gradients
+from ..pipeline import GradOf
 from . import local, replicas
-from .asserts import parameters_of, tolerance
+from .asserts import named_parameters, tolerance
 from .failure import CheckFailed
 from .local import Named, Probe
+from .outcome import audience, conclude, conclude_as_failed
 from .replicas import Plan
-from .verdict import audience, sharing_errors, verdict
 
 MOMENTS = {
     "before_backward": ("weights", "zeroed", "lr"),
@@ -44,8 +47,16 @@ class SanityChecks:
         on_failure: "raise" or "warn".
         without: checks to leave out, of "weights", "zeroed", "lr", "have_grads", "finite",
             "gradients" and "optimizer".
-        rtol, atol: the tolerance between ranks. With both at 0, every bit must agree.
+        rtol: the relative tolerance between ranks. With both at 0, every bit must agree.
+        atol: the absolute tolerance.
         enabled: can be changed at any time, on all ranks alike.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> checks = gradnorm.checks.SanityChecks(model, torch.optim.SGD(model.parameters()))
+        >>> checks.before_backward()
+        >>> model(torch.ones(2)).backward()
+        >>> checks.after_backward()
     """
 
     def __init__(
@@ -66,10 +77,10 @@ class SanityChecks:
         enabled: bool = True,
     ) -> None:
         self.enabled = arguments.flag(enabled, "enabled")
-        self._named, self._masters = parameters_of(model), masters_of(model)
+        self._named, self._masters = named_parameters(model), masters_of(model)
         if not self._named:
             raise ValueError("model has no parameters; if it is a generator, it was already used")
-        (self._optimizer,), self._scheduler = stepping.listed_optimizers([optimizer]), scheduler
+        (self._optimizer,), self._scheduler = listed_optimizers([optimizer]), scheduler
         if scheduler is not None and not hasattr(scheduler, "get_last_lr"):
             raise TypeError(
                 f"scheduler must have get_last_lr(), and a {type(scheduler).__name__} has none"
@@ -85,7 +96,7 @@ class SanityChecks:
                 )
             self._tied[name] = label, process_group(shared, f"tied[{name!r}]")
         self._grad_of = arguments.callback(grad_of, "grad_of")
-        self._every = arguments.whole(every, "every", 1)
+        self._every = arguments.integer(every, "every", 1)
         self._warn = arguments.choice(on_failure, "on_failure", ("raise", "warn")) == "warn"
         left_out = [without] if isinstance(without, str) else without
         self._without = {arguments.choice(check, "without", _CHECKS) for check in left_out}
@@ -94,7 +105,12 @@ class SanityChecks:
         self._added: dict[str, list[Callable[[], object]]] = {moment: [] for moment in MOMENTS}
 
     def add(self, moment: str, check: Callable[[], object]) -> None:
-        """Run `check()` at a moment. It fails by raising, or by returning False or a message."""
+        """Add a check of your own.
+
+        Args:
+            moment: "before_backward", "after_backward", "before_step" or "after_step".
+            check: takes no arguments, and fails by raising or by returning False or a message.
+        """
         if not callable(check):
             raise TypeError(f"check must be a function with no arguments, not {check!r}")
         self._added[arguments.choice(moment, "moment", tuple(MOMENTS))].append(check)
@@ -124,13 +140,13 @@ class SanityChecks:
         groups = [group for _, group in self._tied.values()]
         groups += self._copies(self._named, "") if compares else []
         groups += [*audience(self._named.values(), self._group), *audience((), self._notify)]
-        with sharing_errors(moment, groups):
+        with sharing_failure(partial(conclude_as_failed, moment, groups)):
             if self._masters:
-                self._masters._share_gradients()
+                share_gradients(self._masters)
             probes = [*self._probes(checks), *map(_probe_of, self._added[moment])]
             comparisons = replicas.compared(replicas.merged(self._plans(checks)), self._tolerance)
         try:
-            verdict(moment, probes, comparisons, groups)
+            conclude(moment, probes=probes, comparisons=comparisons, groups=groups)
         except CheckFailed as failure:
             if not self._warn:
                 raise
@@ -152,7 +168,7 @@ class SanityChecks:
         return replicas.merged([replicas.tied_plan(tensors, self._tied, what), across])
 
     def _plans(self, checks: set[str]) -> Iterator[Plan]:
-        masters = self._masters._counterparts(self._named) if self._masters else {}
+        masters = counterparts(self._masters, self._named) if self._masters else {}
         if "weights" in checks:
             yield self._copies(self._named, "")
             if masters:

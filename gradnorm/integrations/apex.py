@@ -4,7 +4,7 @@ from torch import Tensor
 
 from .. import functional
 from ..arguments import Tensors
-from ._hooks import replace
+from .patching import replace
 
 
 def clip_grad_norm_(
@@ -14,4 +14,5 @@ def clip_grad_norm_(
 
 
 def install() -> None:
+    """Replace apex's `clip_grad_norm_`, also where already imported."""
     replace("apex.contrib.clip_grad", None, clip_grad_norm_)

@@ -8,11 +8,12 @@ from deepspeed.runtime import utils
 from deepspeed.utils import groups
 from torch import Tensor
 
-from .. import arguments, eager
+from .. import arguments
 from ..arguments import Tensors
-from ..backends.base import move
-from ..stages.topology import record_device
-from ._hooks import originals, replace
+from ..distributed.collectives import collective_device
+from ..dropin import eager
+from ..tensors import move
+from .patching import originals, replace
 
 
 def clip_grad_norm_(
@@ -28,15 +29,16 @@ def clip_grad_norm_(
         group = mpu.get_model_parallel_group()
         if mpu.get_model_parallel_rank() != 0 and arguments.order(norm_type) != math.inf:
             counted = bytes(map(utils.is_model_parallel_parameter, listed))
-    norm = eager.clip_norm(listed, True, math.inf, norm_type, False, group, None, counted=counted)
+    norm = eager.clip_norm(listed, norm_type=norm_type, group=group, counted=counted)
     # DeepSpeed clips by the mean of the data-parallel ranks' norms.
     replicas = groups._get_data_parallel_group()
-    mean = move(norm, record_device(replicas, norm.device)) / dist.get_world_size(replicas)
+    mean = move(norm, collective_device(replicas, norm.device)) / dist.get_world_size(replicas)
     dist.all_reduce(mean, group=replicas)
     norm = move(mean, norm.device)
-    eager.clip_with_norm(listed, True, max_norm, norm, None)
+    eager.clip_with_norm(listed, max_norm=max_norm, total_norm=norm)
     return norm
 
 
 def install() -> None:
+    """Replace DeepSpeed's `clip_grad_norm_`, also where already imported."""
     replace("deepspeed.runtime.utils", "deepspeed.runtime.engine", clip_grad_norm_)

@@ -7,15 +7,23 @@ from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.optim import Optimizer
 
 from ..arguments import Number
-from ..clipper import Clipper
+from ..clipper import Clipper, Report
 from ..policies import Policy
-from ..report import Report
-from ..stepping import parameters_of
-from ._stepping import check_settings, clip_or_drop, clipper_for, metrics_of
+from ..tensors import stepped_parameters
+from .adapter import check_settings, clip_or_drop, clipper_for, metrics_of
 
 
 class ClipperCallback(Callback):
-    """Takes a Clipper's settings, and keeps one Clipper for each optimizer in `clippers`."""
+    """Clips with a Clipper for each optimizer, in place of `gradient_clip_val`.
+
+    Args:
+        max_norm: a number, a 0-d tensor or one of `gradnorm.policies`.
+        settings: any other arguments of `gradnorm.Clipper`.
+
+    Attributes:
+        clippers: one for each optimizer, once training runs.
+        report: the report of the latest step.
+    """
 
     def __init__(self, max_norm: Number | Policy = 1.0, **settings: Any) -> None:
         self._settings = settings | {"max_norm": max_norm}
@@ -35,7 +43,7 @@ class ClipperCallback(Callback):
         self.clippers = [
             clipper_for(pl_module, each, self._settings) for each in trainer.optimizers
         ]
-        self._sizes = [len(parameters_of([each])) for each in trainer.optimizers]
+        self._sizes = [len(stepped_parameters([each])) for each in trainer.optimizers]
         if self._saved and len(self._saved) != len(self.clippers):
             raise ValueError(
                 f"the checkpoint has {len(self._saved)} Clippers, not {len(self.clippers)}"
@@ -47,7 +55,7 @@ class ClipperCallback(Callback):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        parameters, at = parameters_of([optimizer]), trainer.optimizers.index(optimizer)
+        parameters, at = stepped_parameters([optimizer]), trainer.optimizers.index(optimizer)
         alone = self._settings.get("group") is self._settings.get("replicas") is None
         if alone and all(parameter.grad is None for parameter in parameters):
             return  # training_step returned None, and Lightning leaves the scaler alone
@@ -57,7 +65,7 @@ class ClipperCallback(Callback):
             if not state["names"]:  # a state for each parameter starts afresh
                 self.clippers[at].load_state_dict(state)
         scaler, step = getattr(trainer.precision_plugin, "scaler", None), trainer.global_step
-        self.report = clip_or_drop(self.clippers[at], optimizer, scaler, step)
+        self.report = clip_or_drop(self.clippers[at], optimizer, scaler=scaler, step=step)
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if trainer.loggers and every and (step // len(self.clippers) + 1) % every == 0:
             metrics = metrics_of(self.clippers[at], self.report, f"grad{at or ''}/")

@@ -5,11 +5,12 @@ import math
 import torch
 import torch.distributed as dist
 
-from .. import _C, arguments, eager
+from .. import _C, arguments
 from ..arguments import Number, Tensors
+from ..distributed.topology import Group
+from ..dropin import eager
 from ..functional import get_total_norm
-from ..stages.topology import Group
-from ._hooks import replace
+from .patching import replace
 
 
 def get_grad_norm_fp32(
@@ -30,9 +31,10 @@ def clip_grad_by_total_norm_fp32(
         if use_decoupled_grad
         else _C.gradients_of(listed)
     )
-    eager.clip_with_norm(gradients, False, max_norm, total_norm, None)
+    eager.clip_with_norm(gradients, of_parameters=False, max_norm=max_norm, total_norm=total_norm)
 
 
 def install() -> None:
+    """Replace Megatron Core's norm and clip, also where already imported."""
     home, caller = "megatron.core.optimizer.clip_grads", "megatron.core.optimizer.optimizer"
     replace(home, caller, get_grad_norm_fp32, clip_grad_by_total_norm_fp32)

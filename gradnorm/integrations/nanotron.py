@@ -6,9 +6,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import eager
-from ..stages.topology import Group
-from ._hooks import replace
+from ..distributed.topology import Group
+from ..dropin import eager
+from .patching import replace
 
 
 def clip_grad_norm(
@@ -27,9 +27,15 @@ def clip_grad_norm(
     counted = bytes(not p.is_tied or p.get_tied_info().global_ranks[0] == me for _, p in named)
     group = dist.group.WORLD if mp_pg is None else mp_pg
     return eager.clip_norm(
-        gradients, False, max_norm, norm_type, False, group, None, counted=counted
+        gradients,
+        of_parameters=False,
+        max_norm=max_norm,
+        norm_type=norm_type,
+        group=group,
+        counted=counted,
     )
 
 
 def install() -> None:
+    """Replace nanotron's `clip_grad_norm`, also where already imported."""
     replace("nanotron.optim.clip_grads", "nanotron.trainer", clip_grad_norm)

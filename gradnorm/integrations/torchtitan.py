@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torchtitan.components import optim
 
 from ..functional import clip_grad_norm_
-from ..stages.shards import unwrapped
-from ._hooks import require_hook
+from ..tensors import unwrapped
+from .patching import require_hook
 
 
 class GradientClipper(optim.GradientClipper):

@@ -10,11 +10,10 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
 from ..arguments import Number
-from ..clipper import Clipper
+from ..clipper import Clipper, Report
 from ..policies import Policy
-from ..report import Report
-from ._hooks import require_hook
-from ._stepping import check_settings, clip_or_drop, clipper_for, metrics_of
+from .adapter import check_settings, clip_or_drop, clipper_for, metrics_of
+from .patching import require_hook
 
 _KEY = "gradnorm.Clipper"  # in trainer_state.json
 
@@ -51,7 +50,7 @@ class _Callback(TrainerCallback):
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Tensor:
         scaler, step = self._trainer.accelerator.scaler, self._trainer.state.global_step + 1
-        self.report = clip_or_drop(self.clipper, self._optimizer, scaler, step)
+        self.report = clip_or_drop(self.clipper, self._optimizer, scaler=scaler, step=step)
         return self.report.total_norm
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -61,9 +60,15 @@ class _Callback(TrainerCallback):
 
 
 def attach(trainer: Trainer, max_norm: Number | Policy | None = None, **settings: Any) -> _Callback:
-    """Clip with a Clipper of these settings. `max_norm` defaults to the Trainer's `max_grad_norm`.
+    """Make a Trainer clip with a Clipper.
 
-    Returns the callback, whose `clipper` and `report` are set once training runs.
+    Args:
+        trainer: a Trainer that has not begun to train.
+        max_norm: a number, a 0-d tensor or a policy. By default the Trainer's `max_grad_norm`.
+        settings: any other arguments of `gradnorm.Clipper`.
+
+    Returns:
+        The callback, whose `clipper` and `report` are set once training runs.
     """
     if trainer.is_deepspeed_enabled:
         raise ValueError("DeepSpeed clips inside its own engine, where a Clipper cannot reach")

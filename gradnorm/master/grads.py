@@ -15,9 +15,8 @@ from torch.optim.optimizer import (
 )
 
 from .. import checkpoint
-from ..stages.shards import unwrapped
-from ..stages.topology import Group
-from ..stepping import parameters_of
+from ..distributed.topology import Group
+from ..tensors import stepped_parameters, unwrapped
 from .reducer import around_accumulation, take_over
 
 _by_model: WeakKeyDictionary[nn.Module, "MasterGrads"] = WeakKeyDictionary()
@@ -152,6 +151,16 @@ class MasterGrads:
             self._share_gradients()
 
 
+def share_gradients(masters: MasterGrads) -> None:
+    """Lets the model see a zero_grad() of the optimizer, and the reverse."""
+    masters._share_gradients()
+
+
+def counterparts(masters: MasterGrads, named: Mapping[str, Tensor]) -> dict[str, Tensor | None]:
+    """For a half-precision parameter its master, and the reverse."""
+    return masters._counterparts(named)
+
+
 def masters_of(model: Any) -> MasterGrads | None:
     """The MasterGrads of a module, under any wrappers."""
     if isinstance(model, MasterGrads):
@@ -191,7 +200,7 @@ def _before_forward(model: nn.Module, _: object) -> None:
 def _around_step(before: bool, optimizer: Optimizer, *_: object) -> None:
     if not _by_model:
         return
-    stepped = set(map(id, parameters_of([optimizer])))
+    stepped = set(map(id, stepped_parameters([optimizer])))
     pairs = [
         p
         for masters in _by_model.values()

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..arguments import bounded, positive, whole
+from ..arguments import bounded, integer, positive
 from ..backends.torch_ops import coefficient
 from .base import Decision, Policy, State, zeros
 
@@ -26,7 +26,7 @@ class AdaGC(Policy):
         max_norm: float = 1.0,
     ) -> None:
         self.ratio, self.beta = bounded(ratio, "ratio", 1), bounded(beta, "beta", 0, 1)
-        self.warmup_steps = whole(warmup_steps, "warmup_steps", 0)
+        self.warmup_steps = integer(warmup_steps, "warmup_steps", 0)
         self.max_norm = positive(max_norm, "max_norm")
 
     def initial_state(self, parameters: int) -> State:

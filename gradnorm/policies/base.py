@@ -1,16 +1,33 @@
-"""What a policy is, and the one that never changes its mind."""
+"""What a policy is, and the one with a fixed threshold."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import arguments
-from ..backends.base import move
-from ..stages.decide import Decision, State
+from ..tensors import move
 
 __all__ = ["Decision", "Fixed", "Policy", "State", "as_policy", "zeros"]
+
+State = dict[str, Tensor]
+
+
+class Decision(NamedTuple):
+    """What a policy makes of one step.
+
+    Attributes:
+        max_norm: the threshold, 0-d or with an entry for each parameter.
+        state: the policy's state after this step.
+        coefficient: a factor to use in place of min(max_norm / (norm + 1e-6), 1).
+        skip: a 0-d bool, which skips the step if it is true.
+    """
+
+    max_norm: Tensor
+    state: State
+    coefficient: Tensor | None = None
+    skip: Tensor | None = None
 
 
 class Policy(ABC):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..arguments import bounded, flag, positive, whole
+from ..arguments import bounded, flag, integer, positive
 from ..backends.torch_ops import coefficient
 from .base import Decision, Policy, State, zeros
 
@@ -53,7 +53,7 @@ class ZClip(Policy):
         max_norm: float = 1.0,
     ) -> None:
         self.alpha, self.z_thresh = bounded(alpha, "alpha", 0, 1), bounded(z_thresh, "z_thresh", 0)
-        self.warmup_steps = whole(warmup_steps, "warmup_steps", 1)
+        self.warmup_steps = integer(warmup_steps, "warmup_steps", 1)
         self.max_norm = positive(max_norm, "max_norm")
 
     def initial_state(self, parameters: int) -> State:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..arguments import Number, bounded, whole
+from ..arguments import Number, bounded, integer
 from .base import Decision, Policy, State, as_policy, zeros
 
 
@@ -18,7 +18,7 @@ class AutoClip(Policy):
 
     def __init__(self, percentile: float = 10.0, history: int = 1000) -> None:
         self.percentile = bounded(percentile, "percentile", 0, 100)
-        self.history = whole(history, "history", 1)
+        self.history = integer(history, "history", 1)
 
     def initial_state(self, parameters: int) -> State:
         return {"norms": zeros(self.history) + math.inf}  # free places sort last
@@ -51,8 +51,8 @@ class SkipSpikes(Policy):
         if isinstance(self.inner, SkipSpikes):
             raise ValueError("max_norm already skips spikes")
         self.per_parameter = self.inner.per_parameter
-        self.sigmas, self.window = bounded(sigmas, "sigmas", 0), whole(window, "window", 2)
-        self.warmup_steps = whole(warmup_steps, "warmup_steps", 2)
+        self.sigmas, self.window = bounded(sigmas, "sigmas", 0), integer(window, "window", 2)
+        self.warmup_steps = integer(warmup_steps, "warmup_steps", 2)
         if self.warmup_steps > self.window:
             raise ValueError(f"warmup_steps ({warmup_steps}) must not exceed window ({window})")
 

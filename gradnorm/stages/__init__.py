@@ -1,1 +1,1 @@
-"""A call runs gather, measure, join, decide and apply, in that order."""
+"""A call runs gather, measure, join, decide and apply, in that order. See gradnorm/pipeline.py."""

@@ -1,7 +1,6 @@
 """Stage 5, apply: scales or clamps every element once, even where gradients share memory."""
 
 import math
-import struct
 from collections import defaultdict
 from typing import Any
 
@@ -11,13 +10,14 @@ from torch.autograd.graph import increment_version
 
 from ..backends import torch_ops
 from ..backends.base import Action, Write
+from ..tensors import is_readable, is_wrapper
 from .gather import Gathered
 
 
 def apply(gathered: Gathered, write: Write) -> None:
-    if gathered.odd:
+    if gathered.fallback:
         with torch.no_grad():
-            _apply_with_odd(gathered, write)
+            _apply_with_fallback(gathered, write)
     else:
         _apply_tables(gathered, write)
     wrappers = gathered.shards.wrappers if gathered.shards else []
@@ -31,22 +31,22 @@ def bump_versions(tensors: list[Any], missing: int) -> None:
 
 
 def _apply_tables(gathered: Gathered, write: Write) -> None:
-    for (kernels, device, _), table in zip(gathered.tables, gathered.writable):
-        kernels.apply(table, write.to(device))
+    for part in gathered.parts:
+        part.kernels.apply(part.writable, write.to(part.device))
 
 
-def _apply_with_odd(gathered: Gathered, write: Write) -> None:
+def _apply_with_fallback(gathered: Gathered, write: Write) -> None:
     targets: dict[int, tuple[Tensor, Tensor]] = {}
     operands: dict[torch.device, Tensor] = {}
     identity = math.inf if write.action is Action.CLAMP else 1.0
-    for slot in {id(gathered.tensors[slot]): slot for slot in gathered.odd}.values():
+    for slot in {id(gathered.tensors[slot]): slot for slot in gathered.fallback}.values():
         tensor = gathered.tensors[slot]
         if tensor.device not in operands:
             operands[tensor.device] = torch_ops.operand(write, tensor.device)
         operand = operands[tensor.device]
         if write.action is Action.SCALE_EACH:
             operand = operand[slot]
-        if torch_ops.is_readable(operand) and operand.item() == identity:
+        if is_readable(operand) and operand.item() == identity:
             continue
         if write.action is Action.CLAMP and tensor.is_sparse and not tensor.is_coalesced():
             tensor.copy_(tensor.coalesce())  # the bound is on the sum of repeated indices
@@ -62,12 +62,12 @@ def _apply_with_odd(gathered: Gathered, write: Write) -> None:
         targets[slot][0].copy_(values)
 
 
-def _may_overlap(gathered: Gathered, odd: dict[int, Tensor]) -> set[int]:
-    """The odd slots whose span of memory meets another's, or that may repeat their own elements."""
+def _may_overlap(gathered: Gathered, fallback: dict[int, Tensor]) -> set[int]:
+    """The fallback slots whose memory may overlap another tensor's, or itself."""
     shared: set[int] = set()
     spans: dict[torch.device, list[tuple[int, int, int]]] = defaultdict(list)
-    for slot, tensor in odd.items():
-        if tensor.is_meta or torch_ops.is_wrapper(tensor):
+    for slot, tensor in fallback.items():
+        if tensor.is_meta or is_wrapper(tensor):
             continue
         reach = 1
         for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
@@ -76,10 +76,9 @@ def _may_overlap(gathered: Gathered, odd: dict[int, Tensor]) -> set[int]:
             reach += stride * (size - 1)
         start = tensor.data_ptr()
         spans[tensor.device].append((start, start + reach * tensor.element_size(), slot))
-    for _, device, table in gathered.tables:
-        if device in spans:
-            rows = struct.iter_unpack("Qq8x", table.rows())
-            spans[device] += [(start, start + size, -1) for start, size in rows]
+    for part in gathered.parts:
+        if part.device in spans:
+            spans[part.device] += [(start, end, -1) for start, end in part.table.spans()]
     for listed in spans.values():
         furthest, holder = 0, -1
         for start, end, slot in sorted(listed):

@@ -10,21 +10,11 @@ import torch
 from torch import Tensor
 
 from ..backends import torch_ops
-from ..backends.base import move
-
-State = dict[str, Tensor]
-
-
-class Decision(NamedTuple):
-    """What a policy makes of one step."""
-
-    max_norm: Tensor  # 0-d, or one for each parameter
-    state: State  # the state after this step
-    coefficient: Tensor | None = None  # in place of min(max_norm / (norm + 1e-6), 1)
-    skip: Tensor | None = None  # a 0-d bool
+from ..policies.base import Decision, State
+from ..tensors import move
 
 
-class Verdict(NamedTuple):
+class Factors(NamedTuple):
     coefficient: Tensor
     factor: Tensor  # what the gradients are multiplied by
     skipped: Tensor
@@ -40,12 +30,13 @@ def divisor(loss_scale: Tensor | float, device: torch.device) -> Tensor | float:
 
 def decide(
     decision: Decision,
+    *,
     norm: Tensor,
     norms: Tensor | None,
     nonfinite: Tensor,
     scale: Tensor | float | None,
     poison: bool,
-) -> Verdict:
+) -> Factors:
     """`scale` is the loss scale to take off. A skipped step gets the factor 1, and no write."""
     coefficient = decision.coefficient
     if coefficient is None:
@@ -63,7 +54,7 @@ def decide(
 
     applied = unless_skipped(coefficient)
     factor = applied if scale is None else unless_skipped(coefficient / scale)
-    return Verdict(applied, factor, skipped)
+    return Factors(applied, factor, skipped)
 
 
 def advance(state: State, decision: Decision, nonfinite: Tensor) -> None:

@@ -2,62 +2,64 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..backends.base import move
-from . import record
+from ..distributed import wire
+from ..distributed.collectives import all_reduce, collective_device
+from ..distributed.failures import RanksFailed
+from ..distributed.names import Names
+from ..distributed.topology import Topology
+from ..tensors import CPU, move, upload
 from .gather import Gathered
-from .shards import find_shards
-from .topology import ALONE, CPU, Group, Topology, record_device
+from .measure import Measured
 
-_HEADER = 4  # failed ranks, fp64 seen, and two numbers that tell whether shards are missing
 _MIRROR = 2.0**50
 _MISSING = "a sharded parameter has a gradient on some ranks and none on others"
 
 
+class Header(NamedTuple):
+    """The start of the all-reduce's buffer."""
+
+    failed: float = 0  # the codes of the ranks that have failed
+    has_fp64: float = 0
+    absent: float = 0  # see `_header`
+    mirrored: float = 0
+
+
 class Joined(NamedTuple):
-    norms: Tensor
-    marks: Tensor  # summed or, with the inf-norm, the largest
-    wide: bool
+    """The same on every rank. Figures are in the order of all ranks' names."""
+
+    total: Tensor
+    has_fp64: bool
+    norms: Tensor | None = None
+    present: Tensor | list[bool] | None = None  # whether there was a gradient
+    faults: Tensor | None = None  # across ranks: the codes of those that held NaN or inf
 
 
-def _balance(gathered: Gathered, p: float) -> tuple[float, float]:
-    """Two numbers whose joined sum is known if the ranks of a mesh miss the same gradients."""
+def _header(gathered: Gathered, p: float) -> Header:
+    """`absent` is a hash of the DTensor gradients that are missing here.
+
+    If all ranks of a mesh miss the same ones, the weighted hashes sum to 0, and the largest hash
+    and the largest `mirrored` add up to _MIRROR.
+    """
     plan = gathered.topology.plan
     absent = gathered.shards.absent if gathered.shards else []
-    hashes = [(kind, 1 + pow(3, position, 65537)) for kind, position in absent]
-    if record.by_maximum(p):
-        mine = sum(code for kind, code in hashes if plan.everywhere[kind])
-        return mine, _MIRROR - mine
-    return sum(code * plan.weights[kind] for kind, code in hashes), 0
-
-
-def _reduce(
-    topology: Topology, p: float, header: Sequence[float], norms: Tensor, marks: Tensor | None
-) -> Tensor:
-    device = record_device(topology.groups[0], norms.device)
-    parts = [
-        torch.tensor(header, dtype=torch.float64, device=CPU)
-        if device.type == "cpu"
-        else _filled(header, device),
-        record.encode_norms(move(norms, device), p),
-    ]
-    joined = torch.cat(parts if marks is None else [*parts, move(marks, device)])
-    for group in topology.groups:
-        joined = move(joined, record_device(group, joined.device))
-        if record.by_maximum(p):  # as integers, because a float maximum may drop a NaN
-            dist.all_reduce(joined.view(torch.int64), dist.ReduceOp.MAX, group)
-        else:
-            dist.all_reduce(joined, group=group)
-    return joined
+    hashes = [(layout, 1 + pow(3, position, 65537)) for layout, position in absent]
+    if wire.by_maximum(p):
+        mine = sum(code for layout, code in hashes if plan.everywhere[layout])
+        return Header(has_fp64=gathered.has_fp64, absent=mine, mirrored=_MIRROR - mine)
+    weighted = sum(code * plan.weights[layout] for layout, code in hashes)
+    return Header(has_fp64=gathered.has_fp64, absent=weighted)
 
 
 def _filled(values: Sequence[float], device: torch.device) -> Tensor:
-    """Built on the device, since a captured graph could not repeat a copy from the host."""
+    if device.type == "cpu":
+        return torch.tensor(values, dtype=torch.float64, device=CPU)
+    # Built on the device, since a captured graph could not repeat a copy from the host.
     tensor = torch.zeros(len(values), dtype=torch.float64, device=device)
     for at, value in enumerate(values):
         if value:
@@ -65,57 +67,74 @@ def _filled(values: Sequence[float], device: torch.device) -> Tensor:
     return tensor
 
 
-def join(gathered: Gathered, p: float, norms: Tensor, marks: Tensor | None = None) -> Joined:
-    """Join each of `norms`, and add up `marks`. Raises if another rank has failed."""
-    wide = gathered.wide
-    joined = _reduce(gathered.topology, p, [0, wide, *_balance(gathered, p)], norms, marks)
-    balanced = _MIRROR if record.by_maximum(p) else 0
-    if joined.is_cpu:
-        failed, any_wide, left, right = joined[:_HEADER].tolist()
-        if failed:
-            ranks = record.describe_ranks(record.ranks_in(failed, dist.get_world_size()))
-            raise RuntimeError(f"gradnorm failed on {ranks}, where the error names the cause")
-        if left + right != balanced:
-            raise RuntimeError(_MISSING)
-        wide = bool(any_wide)
-    else:  # the host learns of this at its next CUDA call, and no later kernel runs
+def _exchange(
+    topology: Topology, p: float, *, header: Header, norms: Tensor, flags: Sequence[Tensor]
+) -> Tensor:
+    device = collective_device(topology.groups[0], norms.device)
+    parts = [_filled(header, device), wire.encode_norms(move(norms, device), p)]
+    parts += [move(part, device) for part in flags]
+    return all_reduce(torch.cat(parts), topology.groups, maximum=wire.by_maximum(p))
+
+
+def _raise_if_any_failed(buffer: Tensor, p: float) -> Header | None:
+    """Returns the joined header if the host can read it."""
+    balanced = _MIRROR if wire.by_maximum(p) else 0
+    if not buffer.is_cpu:  # the host learns of this at its next CUDA call, and no later kernel runs
         torch._assert_async(
-            (joined[0] == 0) & (joined[2] + joined[3] == balanced),
+            (buffer[0] == 0) & (buffer[2] + buffer[3] == balanced),
             f"gradnorm failed on another rank, or {_MISSING}",
         )
-    end = len(joined) - (0 if marks is None else len(marks))
-    result = record.decode_norms(joined[_HEADER:end], p, len(norms))
-    device = gathered.device
-    return Joined(move(result, device), move(joined[end:], device), wide)
+        return None
+    header = Header(*buffer[: len(Header._fields)].tolist())
+    if header.failed:
+        ranks = wire.describe_ranks(wire.ranks_in(header.failed, dist.get_world_size()))
+        raise RanksFailed(f"gradnorm failed on {ranks}, where the error names the cause")
+    if header.absent + header.mirrored != balanced:
+        raise RanksFailed(_MISSING)
+    return header
 
 
-def require_order(gathered: Gathered, p: float) -> None:
-    if p <= 0 and gathered.topology.groups:
-        raise ValueError(f"across ranks norm_type must be above 0, not {p}")
+def join(
+    gathered: Gathered, measured: Measured, *, p: float, names: Names | None, per_parameter: bool
+) -> Joined:
+    """Raises if another rank has failed."""
+    total, _, own = measured
+    present = [t is not None for t in gathered.tensors] if per_parameter else None
+    if not gathered.topology.groups:
+        return Joined(total, gathered.has_fp64, norms=own, present=present)
+    norms, flags = [total.view(1)], []
+    if names and own is not None:
+        finite = own < math.inf
+        flags.append(names.by_name(torch.full_like(own, wire.rank_code()).masked_fill_(finite, 0)))
+        if present is not None:
+            layouts = gathered.shards.layout_of if gathered.shards else None
+            adds = gathered.topology.counted_here(names.measured, layout_of=layouts, slots=len(own))
+            assert adds is not None
+            adds_here, held = upload(adds + bytes(present), own.device).view(2, len(own))
+            norms.append(names.by_name(own.masked_fill(finite & (adds_here == 0), 0)))
+            flags.append(names.by_name(held.double()))
+    sent = torch.cat(norms) if len(norms) > 1 else norms[0]
+    buffer = _exchange(gathered.topology, p, header=_header(gathered, p), norms=sent, flags=flags)
+    header = _raise_if_any_failed(buffer, p)
+    end = len(buffer) - sum(map(len, flags))
+    decoded = wire.decode_norms(buffer[len(Header._fields) : end], p, len(sent))
+    decoded, summed = move(decoded, gathered.device), move(buffer[end:], gathered.device)
+    joined = Joined(decoded[0], bool(header.has_fp64) if header else gathered.has_fp64)
+    if len(flags) < 2:
+        return joined._replace(faults=summed if flags else None)
+    faults, holders = summed.view(2, -1)
+    return joined._replace(norms=decoded[1:], present=holders, faults=faults)
 
 
-def topology_of(items: Sequence[Any], group: Group, replicas: Group) -> Topology:
-    """From the parameters alone, for when there are no gradients to go by."""
-    shards = find_shards(items, ())
-    if not shards and group is None and replicas is None:
-        return ALONE
-    return Topology.of(shards.layouts if shards else (), group, replicas)
-
-
-def announce_failure(
-    items: Sequence[Any],
-    p: float,
-    group: Group,
-    replicas: Group = None,
-    norms: int = 1,
-    marks: int = 0,
+def join_as_failed(
+    topology: Topology, *, p: float, names: Names | None, per_parameter: bool
 ) -> None:
     """Take part in the all-reduce that the other ranks are waiting in, so that they raise too."""
-    try:
-        topology = topology_of(items, group, replicas)
-    except (TypeError, ValueError):
-        return  # this is the failure itself, and the caller raises it
     if topology.groups:
-        zeros = torch.zeros(norms + marks, dtype=torch.float64, device=CPU)
+        count = len(names.all) if names else 0
+        norms, flags = (
+            torch.zeros(size + count * per_parameter, dtype=torch.float64, device=CPU)
+            for size in (1, count)
+        )
         p = p if 0 < p <= math.inf else 2.0
-        _reduce(topology, p, [record.rank_code(), 0, 0, 0], zeros[:norms], zeros[norms:])
+        _exchange(topology, p, header=Header(failed=wire.rank_code()), norms=norms, flags=[flags])

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ..backends import torch_ops
-from ..backends.base import move
+from ..backends.base import Norms
+from ..tensors import move
 from .gather import Gathered, gather
 
 
@@ -20,19 +21,21 @@ class Measured(NamedTuple):
 def measure(gathered: Gathered, p: float, per_tensor: bool = False) -> Measured:
     if gathered.shards and gathered.shards.partial:
         summed = gathered.shards.summed()
-        gathered = gather(summed, "auto", counted=gathered.counted, plain_torch=p <= 0)
+        gathered = gather(summed, "auto", counted=gathered.counted, without_kernels=p <= 0)
     device, slots = gathered.device, len(gathered.tensors)
     # With one table the kernel writes the result itself, and no other launch is needed.
-    alone = len(gathered.tables) == 1 and not gathered.odd and gathered.tables[0][1] == device
+    alone = (
+        len(gathered.parts) == 1 and not gathered.fallback and gathered.parts[0].device == device
+    )
     rounded = None
-    if alone and not gathered.wide:
+    if alone and not gathered.has_fp64:
         rounded = torch.empty((), dtype=torch.float32, device=device)
     totals, shares = [], []
-    for kernels, home, table in gathered.tables:
-        total, norms = torch.empty((), dtype=torch.float64, device=home), None
+    for kernels, table_device, table, _ in gathered.parts:
+        total, norms = torch.empty((), dtype=torch.float64, device=table_device), None
         if per_tensor:
             norms = total.new_empty(slots) if len(table) == slots else total.new_zeros(slots)
-        kernels.measure(table, p, total, norms, rounded)
+        kernels.measure(table, p, Norms(total, per_tensor=norms, rounded=rounded))
         if alone:
             return Measured(total, total if rounded is None else rounded, norms)
         totals.append(move(total, device))
@@ -43,7 +46,7 @@ def measure(gathered: Gathered, p: float, per_tensor: bool = False) -> Measured:
     if per_tensor:
         norms = sum(shares, torch.zeros(slots, dtype=torch.float64, device=device))
     with torch.no_grad():
-        for slot in gathered.odd:
+        for slot in gathered.fallback:
             norm = move(torch_ops.norm(gathered.tensors[slot], p), device)
             if norms is not None:
                 norms[slot] = norm
@@ -53,4 +56,4 @@ def measure(gathered: Gathered, p: float, per_tensor: bool = False) -> Measured:
         total = torch_ops.combine(torch.stack(totals), p)
     else:
         total = torch.zeros((), dtype=torch.float64, device=device)
-    return Measured(total, total if gathered.wide else total.float(), norms)
+    return Measured(total, total if gathered.has_fp64 else total.float(), norms)

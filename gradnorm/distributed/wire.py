@@ -1,4 +1,4 @@
-"""How norms and ranks are written into the float64 record that one all-reduce joins.
+"""How norms and ranks are written into the float64 buffer of the all-reduce.
 
 Its size never depends on the number of ranks.
 """
@@ -42,7 +42,7 @@ def decode_norms(joined: Tensor, p: float, count: int) -> Tensor:
 
 
 def rank_code() -> float:
-    """This rank's mark: a bit of its own or, among too many for that, a count and its number."""
+    """This rank as a number that survives a sum: a bit, or _ONE_RANK + rank above 52 ranks."""
     rank = dist.get_rank()
     return 2.0**rank if dist.get_world_size() <= _MASK_RANKS else _ONE_RANK + rank
 

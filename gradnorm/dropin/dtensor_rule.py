@@ -1,11 +1,12 @@
-"""DTensor's rule for the ops of compiled.py: note the specs, and run on the local tensors."""
+"""DTensor's rule for the ops of ops.py: note the specs, and run on the local tensors."""
 
 from typing import Any
 
 from torch.distributed.tensor import DTensor
 
-from . import compiled
-from .stages.shards import find_shards, unwrapped
+from ..distributed.shards import find_shards
+from ..tensors import unwrapped
+from . import ops
 
 
 def _on_local_tensors(_: type, op: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -13,11 +14,11 @@ def _on_local_tensors(_: type, op: Any, types: Any, args: tuple[Any, ...], kwarg
     specs = [getattr(tensor, "_spec", None) for tensor in tensors]
     # Spelled out, so that it means the same to a graph that another process has cached.
     layout = str([s and (s.mesh, s.mesh.get_coordinate(), s.placements, s.shape) for s in specs])
-    compiled.specs_by_layout[layout] = specs
+    ops.specs_by_layout[layout] = specs
     rest = [value.full_tensor() if isinstance(value, DTensor) else value for value in rest]
     result, shards = op(unwrapped(tensors), layout, *rest), find_shards(tensors, ())
     return shards.replicated(result) if shards and result is not None else result
 
 
-for _op in (compiled.norm_op, compiled.clip_op, compiled.scale_op, compiled.clamp_op):
+for _op in (ops.norm_op, ops.clip_op, ops.scale_op, ops.clamp_op):
     _op.register_torch_dispatch(DTensor, _on_local_tensors)

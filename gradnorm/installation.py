@@ -44,7 +44,16 @@ def _counting(name: str) -> Callable[..., Any]:
 def install() -> Counter[str]:
     """Make torch's four clipping functions run gradnorm's, also where they are already imported.
 
-    Returns a live count of each function's eager calls, which shows that a trainer reaches them.
+    Returns:
+        A live count of each function's eager calls, which shows that a trainer reaches them.
+
+    Example:
+        >>> calls = gradnorm.install()
+        >>> torch.nn.utils.get_total_norm(torch.tensor([3.0, 4.0]))
+        tensor(5.)
+        >>> calls["get_total_norm"]
+        1
+        >>> gradnorm.uninstall()
     """
     if not _originals:
         _calls.clear()

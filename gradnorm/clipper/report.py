@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .stages import record
+from ..distributed import wire
 
 
 class Details(NamedTuple):
@@ -67,7 +67,7 @@ class Report:
         names, _, norms, _, faults, _ = self._details
         if faults is not None:
             codes = zip(names, faults.tolist())
-            found = {n: record.ranks_in(code, dist.get_world_size()) for n, code in codes if code}
+            found = {n: wire.ranks_in(code, dist.get_world_size()) for n, code in codes if code}
         else:
             assert norms is not None
             me = dist.get_rank() if dist.is_initialized() else 0
@@ -108,7 +108,7 @@ def describe_faults(report: Report, most: int = 10) -> str:
     if not found:
         return f"the norm is {report.total_norm.item()}, although no gradient holds NaN or inf"
     places = [
-        repr(name) + (f" on {record.describe_ranks(ranks)}" if across_ranks else "")
+        repr(name) + (f" on {wire.describe_ranks(ranks)}" if across_ranks else "")
         for name, ranks in list(found.items())[:most]
     ]
     more = f" and {len(found) - most} more" if len(found) > most else ""

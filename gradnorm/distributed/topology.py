@@ -1,27 +1,16 @@
 """Works out which groups to reduce over, and which rank's copy of each tensor counts."""
 
 import math
-import sys
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-import torch
 import torch.distributed as dist
 
-if TYPE_CHECKING:
-    from .shards import Shards
-
-CPU = torch.device("cpu")
 Group: TypeAlias = "dist.ProcessGroup | None"
 Layout = tuple[Any, tuple[Any, ...]]  # a DeviceMesh and placements
-
-
-def dtensor_type() -> Any:
-    """DTensor, or None if nobody has imported it, which takes a second."""
-    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 
 
 def process_group(group: Any, name: str = "group") -> Group:
@@ -36,24 +25,11 @@ def process_group(group: Any, name: str = "group") -> Group:
     )
 
 
-def record_device(group: "dist.ProcessGroup", near: torch.device = CPU) -> torch.device:
-    """A device that the group accepts. Its type is the same on every rank."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None:
-        return CPU
-    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-    if backends.get(accelerator.type, "gloo") == "gloo":
-        return CPU
-    if near.type == accelerator.type:
-        return near
-    return torch.device(accelerator.type, torch.accelerator.current_device_index())
-
-
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     """Holds no process group, so that a cached plan keeps none alive."""
 
-    axes: tuple[str | tuple[int, int], ...]  # "world", "replicas", or a layout and its mesh dim
-    counts: tuple[bool, ...]  # for each layout and, last, for plain tensors
+    axes: tuple[str | tuple[int, int], ...]  # "world", "replicas", or (layout, mesh dimension)
+    counts: tuple[bool, ...]  # whether this rank's copy counts: by layout, then plain tensors
     weights: tuple[int, ...]  # for each layout; they sum to 0 over the ranks that hold it
     everywhere: tuple[bool, ...]  # for each layout, whether every reduced rank holds it
 
@@ -61,7 +37,7 @@ class _Plan(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Topology:
     groups: tuple["dist.ProcessGroup", ...]  # one all-reduce on each, in this order
-    plan: _Plan
+    plan: Plan
 
     @staticmethod
     def of(layouts: Sequence[Layout], group: Group, replicas: Group) -> "Topology":
@@ -81,16 +57,18 @@ class Topology:
         # `group` comes last: pipeline stages may each have meshes of their own.
         return Topology(tuple(groups if group is None else [*groups, group]), plan)
 
-    def counted(self, shards: "Shards | None", chosen: bytes | None, slots: int) -> bytes | None:
+    def counted_here(
+        self, chosen: bytes | None, *, layout_of: Sequence[int] | None, slots: int
+    ) -> bytes | None:
         """The slots that the user has chosen, less the copies that another rank counts."""
         counts = self.plan.counts
         if all(counts):
             return chosen
-        owned = bytes(map(counts.__getitem__, shards.kinds)) if shards else bytes(slots)
+        owned = bytes(map(counts.__getitem__, layout_of)) if layout_of else bytes(slots)
         return owned if chosen is None else bytes(map(min, owned, chosen))
 
 
-ALONE = Topology((), _Plan((), (True,), (), ()))
+ALONE = Topology((), Plan((), (True,), (), ()))
 
 
 def _is_sharded(placement: Any) -> bool:
@@ -104,7 +82,7 @@ def mesh_ranks(mesh: Any, dims: Sequence[int]) -> set[int]:
 
 
 @lru_cache(maxsize=64)
-def _plan(weak_layouts: Any, weak_group: Any, weak_replicas: Any, me: int, world: int) -> _Plan:
+def _plan(weak_layouts: Any, weak_group: Any, weak_replicas: Any, me: int, world: int) -> Plan:
     layouts = [(mesh(), placements) for mesh, placements in weak_layouts]
     held = [i for i, (mesh, _) in enumerate(layouts) if mesh.get_coordinate() is not None]
     sets: list[list[tuple[str | tuple[int, int], set[int]]]] = [
@@ -117,7 +95,7 @@ def _plan(weak_layouts: Any, weak_group: Any, weak_replicas: Any, me: int, world
     ]
     if weak_replicas:
         sets.append([("replicas", set(dist.get_process_group_ranks(weak_replicas())))])
-    # The widest layout first, and whole: experts divide the same ranks in another way.
+    # All axes of the widest layout come first, since experts' meshes split the same ranks anew.
     sets.sort(key=lambda axes: -math.prod(len(ranks) for _, ranks in axes))
     candidates = [axis for axes in sets for axis in axes]
     if candidates and not weak_group and any(layouts[i][0].size() == world for i in held):
@@ -151,4 +129,4 @@ def _plan(weak_layouts: Any, weak_group: Any, weak_replicas: Any, me: int, world
         counts.append(min(outside) in holders and me == min(mesh_ranks(mesh, copies) & covered))
         weights.append(0 if not holders else len(holders) - 1 if me == min(holders) else -1)
         everywhere.append(holders == covered)
-    return _Plan(tuple(axes), (*counts, me == min(outside)), tuple(weights), tuple(everywhere))
+    return Plan(tuple(axes), (*counts, me == min(outside)), tuple(weights), tuple(everywhere))

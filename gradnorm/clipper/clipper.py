@@ -1,9 +1,9 @@
 """The safe step of a training loop, in one read of the gradients and at most one write."""
 
+import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,21 +11,32 @@ from torch.amp import GradScaler
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
-from . import arguments, checkpoint, stepping
-from .arguments import Number
-from .backends import backend_name, kernels_for
-from .backends.base import Action, Write, move
-from .policies.base import Policy, as_policy
+from .. import arguments, checkpoint
+from ..arguments import Number
+from ..backends import backend_name, kernels_for
+from ..backends.base import Action, Write
+from ..distributed.failures import sharing_failure
+from ..distributed.names import Description, Names, agree
+from ..distributed.shards import topology_of
+from ..distributed.topology import Group
+from ..pipeline import GradOf, Pipeline, gradients_of
+from ..policies.base import Policy, State, as_policy
+from ..stages.apply import apply
+from ..stages.decide import advance, decide, divisor
+from ..stages.gather import Gathered
+from ..stages.measure import Measured
+from ..tensors import CPU, FP64_DTYPES, move
+from .optimizers import is_fused, listed_optimizers, require_same_gradients, step_unless
 from .report import Details, Report, describe_faults
+from .scaler import Scaling
 from .skips import Skips
-from .stages.apply import apply
-from .stages.decide import State, advance, decide, divisor
-from .stages.gather import Gathered
-from .stages.join import topology_of
-from .stages.measure import Measured
-from .stages.roster import Entry, agree
-from .stages.topology import Group
-from .survey import GradOf, Survey, gradients_of
+
+
+class Clipped(NamedTuple):
+    report: Report
+    optimizers: list[Optimizer]
+    scaling: Scaling | None
+    remaining_scale: Tensor | None  # the loss scale that fp16 gradients still carry
 
 
 class Clipper:
@@ -64,7 +75,13 @@ class Clipper:
         max_consecutive_skips: int | None = 100,
     ) -> None:
         self._named: dict[str, Any] = {}
-        try:
+
+        def agreed_on(own: Description) -> Description:
+            return agree(topology_of(list(self._named.values()), group, replicas), own)
+
+        with sharing_failure(
+            lambda error: agreed_on(Description({}, error=f"{type(error).__name__}: {error}"))
+        ):
             self._named = arguments.named_tensors(model, "model")
             self._policy = as_policy(max_norm)
             p = arguments.positive(norm_type, "norm_type")
@@ -73,7 +90,7 @@ class Clipper:
             self._wants_norms = arguments.flag(per_parameter, "per_parameter")
             limit = max_consecutive_skips
             self._skips = Skips(
-                None if limit is None else arguments.whole(limit, "max_consecutive_skips", 0)
+                None if limit is None else arguments.integer(limit, "max_consecutive_skips", 0)
             )
             if backend is not None and grad_of is None:
                 for device in {parameter.device for parameter in self._named.values()}:
@@ -82,26 +99,34 @@ class Clipper:
                 backend_name(backend)
             counts = arguments.callback(counted, "counted") or (lambda name, parameter: True)
             each = self._wants_norms or self._policy.per_parameter
-            own = Entry(
+            own = Description(
                 {name: bool(counts(name, parameter)) for name, parameter in self._named.items()},
-                any(t.dtype in (torch.float64, torch.complex128) for t in self._named.values()),
-                f"norm_type={p}, {self._mode}, per_parameter={each}, {self._policy.name}",
-                None,
+                has_fp64=any(t.dtype in FP64_DTYPES for t in self._named.values()),
+                settings=f"norm_type={p}, {self._mode}, per_parameter={each}, {self._policy.name}",
             )
-        except Exception as error:
-            topology = topology_of(list(self._named.values()), group, replicas)
-            agree(topology, Entry({}, False, "", f"{type(error).__name__}: {error}"))
-            raise
-        agreed = agree(topology_of(list(self._named.values()), group, replicas), own)
+        agreed = agreed_on(own)
         if agreed.error:
             raise RuntimeError(f"cannot construct the Clipper: {agreed.error}")
-        if not agreed.names:
+        if not agreed.counted:
             raise ValueError("model has no parameters; if it is a generator, it was already used")
-        self._survey = Survey(self._named, own, agreed, p, each, group, replicas, backend)
-        self._dtype = torch.float64 if agreed.wide else torch.float32
-        initial = self._policy.initial_state(len(agreed.names))
+        parameters = tuple(self._named.values())
+        self._device = parameters[0].device if parameters else CPU
+        self._names = Names(own, agreed, self._device)
+        self._pipeline = Pipeline(
+            items=parameters,
+            of_parameters=True,
+            p=p,
+            backend=backend,
+            group=group,
+            replicas=replicas,
+            counted=None if all(own.counted.values()) else bytes(own.counted.values()),
+            names=self._names,
+            per_parameter=each,
+        )
+        self._dtype = torch.float64 if agreed.has_fp64 else torch.float32
+        initial = self._policy.initial_state(len(agreed.counted))
         self._state: State = {key: value.clone() for key, value in initial.items()}
-        self._move_state(self._survey.home)
+        self._move_state(self._device)
 
     @property
     def skipped_steps(self) -> int:
@@ -116,12 +141,12 @@ class Clipper:
         """
         if is_compiling():
             return torch.compiler.disable(self.clip_)(loss_scale, unscale)
-        with self._sharing_errors():
+        with sharing_failure(self._pipeline.join_as_failed):
             scale = arguments.loss_scale(loss_scale)
             unscale = arguments.flag(unscale, "unscale")
-            gathered = self._survey.gather(gradients_of(self._named, self._grad_of))
-            measured = self._survey.measure(gathered, [])
-            if gathered.half and unscale and scale is not None:
+            gathered = self._gather(gradients_of(self._named, self._grad_of))
+            measured = self._pipeline.measure(gathered)
+            if gathered.has_fp16 and unscale and scale is not None:
                 warnings.warn(
                     "unscaling fp16 gradients in place flushes small ones to zero; pass "
                     "unscale=False, or use gradnorm.MasterGrads",
@@ -141,18 +166,55 @@ class Clipper:
         if is_compiling():
             return torch.compiler.disable(self.step)(optimizer, scaler)
         report, optimizers, scaling, still_scaled = self._prepare(optimizer, scaler)
-        seen = stepping.step_unless(report.skipped, optimizers, still_scaled)
+        seen = step_unless(report.skipped, optimizers, still_scaled)
         if scaling:
             scaling.finish(report.found_nonfinite, stepped=True)
         self._skips.watch(may_sync=seen)
         return report
+
+    def before_step(self, optimizer: Optimizer, scaler: GradScaler | None = None) -> Report:
+        """Unscale and clip for a trainer that steps the optimizer, and its scaler, by itself.
+
+        A skipped step loses its gradients, so that the optimizer does nothing.
+        """
+        report, _, scaling, remaining_scale = self._prepare(optimizer, scaler)
+        skipped = bool(report.skipped)
+        if scaling and (skipped or remaining_scale is None):
+            scaling.finish(report.found_nonfinite, stepped=False)
+        if skipped:
+            optimizer.zero_grad(set_to_none=True)
+        self._skips.watch(may_sync=skipped)
+        return report
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_survey" not in state:
+            vars(self).update(state)
+            return
+        # Pickled by release 0.1.0.
+        survey, skips = vars(state["_survey"]), vars(state["_skips"])
+        counted = dict(zip(state["_named"], survey["_counted"] or ()))
+        Clipper.__init__(
+            self,
+            state["_named"],
+            state["_policy"],
+            norm_type=survey["p"],
+            on_nonfinite=state["_mode"],
+            counted=lambda name, _: counted.get(name, True),
+            grad_of=state["_grad_of"],
+            per_parameter=state["_wants_norms"],
+            backend=survey["_backend"],
+            max_consecutive_skips=skips["limit"],
+        )
+        self.load_state_dict(
+            self.state_dict() | {"state": state["_state"], "skips": skips["counts"]}
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the policy's state and the skip counts. It is the same on every rank."""
         return checkpoint.stamped(
             "Clipper",
             policy=self._policy.name,
-            names=list(self._survey.names) if self._policy.per_parameter else [],
+            names=list(self._names.all) if self._policy.per_parameter else [],
             state={key: value.to("cpu", copy=True) for key, value in self._state.items()},
             skips={key: value.to("cpu", copy=True) for key, value in self._skips.counts.items()},
         )
@@ -165,13 +227,16 @@ class Clipper:
                 tensor.copy_(state_dict[part][key])
         self._skips.restart()
 
-    @contextmanager
-    def _sharing_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            self._survey.announce_failure()
-            raise
+    def _gather(self, gradients: list[Any]) -> Gathered:
+        gathered = self._pipeline.gather(gradients, write=True)
+        if gathered.missing == len(gradients) and not gathered.topology.groups:
+            warnings.warn(
+                "the Clipper found no gradients. Call it after backward(), and construct it "
+                "after anything that replaces the model's parameters",
+                stacklevel=3,
+            )
+            gathered.device = self._device
+        return gathered
 
     def _move_state(self, device: torch.device) -> None:
         if self._skips.counts["run"].device != device:
@@ -179,65 +244,81 @@ class Clipper:
                 for tensors in (self._state, self._skips.counts):
                     tensors.update({key: move(value, device) for key, value in tensors.items()})
 
-    def _prepare(
-        self, optimizer: Any, scaler: GradScaler | None
-    ) -> tuple[Report, list[Optimizer], stepping.Scaling | None, Tensor | None]:
-        """All that comes before the step. Last is the loss scale, if fp16 gradients keep it."""
-        with self._sharing_errors():
-            optimizers = stepping.listed_optimizers(optimizer)
+    def _prepare(self, optimizer: Any, scaler: GradScaler | None) -> Clipped:
+        """All that comes before the optimizers step."""
+        with sharing_failure(self._pipeline.join_as_failed):
+            optimizers = listed_optimizers(optimizer)
             scaling = None
             if scaler is not None and scaler.is_enabled():
-                scaling = stepping.Scaling(scaler, optimizers)
+                scaling = Scaling(scaler, optimizers)
             scale = scaling.scale if scaling else None
             gradients = gradients_of(self._named, self._grad_of)
             if scale is not None:
                 buffered = self._named.values() if self._grad_of else None
-                stepping.require_same_gradients(gradients, optimizers, buffered)
-            gathered = self._survey.gather(gradients)
-            if gathered.half and scale is not None and not all(map(stepping.is_fused, optimizers)):
+                require_same_gradients(gradients, optimizers, buffered)
+            gathered = self._gather(gradients)
+            if gathered.has_fp16 and scale is not None and not all(map(is_fused, optimizers)):
                 raise ValueError(
                     "fp16 gradients cannot be unscaled in place; give the optimizer the fp32 "
                     "parameters of gradnorm.MasterGrads(model), or use a fused optimizer"
                 )
-            measured = self._survey.measure(gathered, scaling.overflows if scaling else [])
-        report = self._finish(gathered, measured, scale, not gathered.half)
-        return report, optimizers, scaling, scale if gathered.half else None
+            measured = self._pipeline.measure(gathered)
+            for flag in scaling.overflows if scaling else ():
+                seen = move(flag, measured.total.device).view(()) > 0
+                measured = measured._replace(
+                    total=measured.total + torch.where(seen, math.inf, 0.0)
+                )
+        report = self._finish(gathered, measured, scale, not gathered.has_fp16)
+        remaining = scale if gathered.has_fp16 else None
+        return Clipped(report, optimizers, scaling=scaling, remaining_scale=remaining)
 
     def _finish(
         self, gathered: Gathered, measured: Measured, loss_scale: Number | None, unscale: bool
     ) -> Report:
         """Join, decide and apply."""
-        survey = self._survey
-        norm, norms, present, faults = survey.join(gathered, measured)
+        pipeline = self._pipeline
+        norm, _, norms, present, faults = pipeline.join(gathered, measured)
         self._move_state(norm.device)
         scale = None if loss_scale is None else divisor(loss_scale, norm.device)
         if scale is not None:
             norm = norm / scale
-            norms = norms / scale if norms is not None and survey.per_parameter else norms
+            norms = norms / scale if norms is not None and pipeline.per_parameter else norms
         # Across ranks only the parameters' dtypes are agreed on, and all must judge alike.
-        dtype = torch.float64 if gathered.wide and faults is None else self._dtype
+        dtype = torch.float64 if gathered.has_fp64 and faults is None else self._dtype
         total = norm.to(dtype)
         nonfinite = ~(total < torch.inf)
         shown = norms if self._policy.per_parameter else None
         decision = self._policy.decide(self._state, norm, shown)
-        verdict = decide(
-            decision, norm, shown, nonfinite, scale if unscale else None, self._mode == "poison"
+        factors = decide(
+            decision,
+            norm=norm,
+            norms=shown,
+            nonfinite=nonfinite,
+            scale=scale if unscale else None,
+            poison=self._mode == "poison",
         )
         report = Report(
             total,
             decision.max_norm.to(dtype, copy=True),
-            verdict.coefficient.to(dtype),
+            factors.coefficient.to(dtype),
             nonfinite,
-            verdict.skipped,
-            Details(survey.names, survey.p, norms, present, faults, self._wants_norms),
+            factors.skipped,
+            Details(
+                self._names.all,
+                pipeline.p,
+                norms=norms,
+                present=present,
+                faults=faults,
+                wanted=self._wants_norms,
+            ),
         )
         if self._mode == "raise" and nonfinite:
             raise RuntimeError(f"{describe_faults(report)}; nothing was changed")
-        if verdict.factor.ndim:
-            write = Write(Action.SCALE_EACH, survey.own(verdict.factor))
+        if factors.factor.ndim:
+            write = Write(Action.SCALE_EACH, self._names.by_slot(factors.factor))
         else:
-            write = Write(Action.SCALE, verdict.factor)
+            write = Write(Action.SCALE, factors.factor)
         advance(self._state, decision, nonfinite)
-        self._skips.count(verdict.skipped)
+        self._skips.count(factors.skipped)
         apply(gathered, write)
         return report

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .topology import Layout, dtensor_type
+from ..tensors import dtensor_type, unwrapped
+from .topology import ALONE, Group, Layout, Topology
 
 
 @dataclass(slots=True)
@@ -20,16 +21,16 @@ class Shards:
     locals: list[Any]  # by slot
     wrappers: list[Tensor]  # the DTensors themselves
     layouts: list[Layout]  # each distinct one
-    kinds: list[int]  # by slot, an index into `layouts`, or -1 for a plain tensor
-    absent: list[tuple[int, int]]  # kind, and position among DTensors, of each missing gradient
+    layout_of: list[int]  # by slot, an index into `layouts`, or -1 for a plain tensor
+    absent: list[tuple[int, int]]  # each missing gradient's layout, and position among DTensors
     partial: bool = False
 
     def summed(self) -> list[Any]:
         """The local tensors, with copies that hold the full sums in place of Partial ones."""
         members = defaultdict(list)
-        for slot, kind in enumerate(self.kinds):
-            if kind >= 0 and self.locals[slot] is not None:
-                mesh, placements = self.layouts[kind]
+        for slot, layout in enumerate(self.layout_of):
+            if layout >= 0 and self.locals[slot] is not None:
+                mesh, placements = self.layouts[layout]
                 dims = tuple((d, p.reduce_op) for d, p in enumerate(placements) if p.is_partial())
                 if dims:
                     dtype = torch.promote_types(self.locals[slot].dtype, torch.float32)
@@ -49,25 +50,13 @@ class Shards:
         """The result as torch gives it: a DTensor if every input is on one mesh."""
         mesh = self.layouts[0][0]
         if any(other != mesh for other, _ in self.layouts) or (
-            -1 in self.kinds
-            and any(k < 0 and t is not None for k, t in zip(self.kinds, self.locals))
+            -1 in self.layout_of
+            and any(k < 0 and t is not None for k, t in zip(self.layout_of, self.locals))
         ):
             return result
         return dtensor_type()(
             result, _scalar_spec(mesh, id(mesh), result.dtype), requires_grad=False
         )
-
-
-def local_of(tensor: Any) -> Tensor:
-    local = tensor._local_tensor
-    # The result of a redistribution may still be on its way.
-    return local.wait() if type(local) is not Tensor and hasattr(local, "wait") else local
-
-
-def unwrapped(tensors: Sequence[Any]) -> list[Any]:
-    """The tensors, with the local one in place of each DTensor."""
-    DTensor = dtensor_type() or ()
-    return [local_of(tensor) if isinstance(tensor, DTensor) else tensor for tensor in tensors]
 
 
 def starts_with_dtensor(tensors: Sequence[Any]) -> bool:
@@ -78,8 +67,8 @@ def has_dtensor(*lists: Sequence[Any]) -> bool:
     DTensor = dtensor_type()
     if starts_with_dtensor(lists[0]):
         return True
-    kinds = {*map(type, chain(*lists))} if DTensor else ()
-    return any(issubclass(kind, DTensor) for kind in kinds)
+    types = {*map(type, chain(*lists))} if DTensor else ()
+    return any(issubclass(each, DTensor) for each in types)
 
 
 class _Sorting(NamedTuple):
@@ -88,7 +77,7 @@ class _Sorting(NamedTuple):
     meshes: list[Any]
     placements: list[Any]
     layouts: list[Layout]
-    kinds: list[int]
+    layout_of: list[int]
 
 
 # Comparing placements costs a microsecond each, and a model's stay the same from step to step.
@@ -101,10 +90,10 @@ def _sorted_by_layout(dtensors: list[Any]) -> _Sorting:
     for earlier in _sortings:
         if earlier.placements == placements and all(map(is_, earlier.meshes, meshes)):
             return earlier
-    new = _Sorting(meshes, placements, [], [])
+    new = _Sorting(meshes, placements, layouts=[], layout_of=[])
     known: dict[tuple[int, Any], int] = {}
     for layout in zip(meshes, placements):
-        new.kinds.append(known.setdefault((id(layout[0]), layout[1]), len(known)))
+        new.layout_of.append(known.setdefault((id(layout[0]), layout[1]), len(known)))
         if len(known) > len(new.layouts):
             new.layouts.append(layout)
     _sortings.appendleft(new)
@@ -112,50 +101,54 @@ def _sorted_by_layout(dtensors: list[Any]) -> _Sorting:
 
 
 def _all_dtensors(tensors: Sequence[Any]) -> Shards:
-    _, _, layouts, kinds = _sorted_by_layout(wrappers := list(tensors))
+    _, _, layouts, layout_of = _sorted_by_layout(wrappers := list(tensors))
     held = list(map(attrgetter("_local_tensor"), wrappers))
     return Shards(
         held if {*map(type, held)} == {Tensor} else unwrapped(wrappers),
-        wrappers,
-        layouts,
-        kinds,
-        [],
+        wrappers=wrappers,
+        layouts=layouts,
+        layout_of=layout_of,
+        absent=[],
     )
 
 
-def _some_dtensors(tensors: Sequence[Any], owners: Sequence[Any]) -> Shards:
+def _some_dtensors(tensors: Sequence[Any], parameters: Sequence[Any]) -> Shards:
     DTensor, sources = dtensor_type(), {}
-    for slot, (tensor, owner) in enumerate(zip_longest(tensors, owners)):
+    for slot, (tensor, parameter) in enumerate(zip_longest(tensors, parameters)):
         if isinstance(tensor, DTensor):
             sources[slot] = tensor
-        elif isinstance(owner, DTensor) and (tensor is not None or owner.requires_grad):
-            sources[slot] = owner
+        elif isinstance(parameter, DTensor) and (tensor is not None or parameter.requires_grad):
+            sources[slot] = parameter
     _, _, layouts, found = _sorted_by_layout(list(sources.values()))
-    kinds = dict(zip(sources, found))
+    layout_of = dict(zip(sources, found))
     return Shards(
         unwrapped(tensors),
-        [source for slot, source in sources.items() if source is tensors[slot]],
-        layouts,
-        [kinds.get(slot, -1) for slot in range(len(tensors))],
-        [(kinds[slot], position) for position, slot in enumerate(sources) if tensors[slot] is None],
+        wrappers=[source for slot, source in sources.items() if source is tensors[slot]],
+        layouts=layouts,
+        layout_of=[layout_of.get(slot, -1) for slot in range(len(tensors))],
+        absent=[
+            (layout_of[slot], position)
+            for position, slot in enumerate(sources)
+            if tensors[slot] is None
+        ],
     )
 
 
 @cache
 def _scalar_spec(mesh: Any, identity: int, dtype: torch.dtype) -> Any:
-    """`identity` tells a mesh from an equal one whose groups are gone."""
+    """`identity` is id(mesh): an equal mesh in the cache may have had its groups destroyed."""
     from torch.distributed.tensor import DTensor, Replicate
 
     scalar = torch.empty((), dtype=dtype, device=mesh.device_type)
     return DTensor.from_local(scalar, mesh, [Replicate()] * mesh.ndim, run_check=False)._spec
 
 
-def find_shards(tensors: Sequence[Any], owners: Sequence[Any]) -> Shards | None:
-    """None without DTensors. A parameter lends its layout to a plain or missing gradient."""
-    if not has_dtensor(tensors, owners):
+def find_shards(tensors: Sequence[Any], parameters: Sequence[Any]) -> Shards | None:
+    """None without DTensors. A plain or missing gradient has its parameter's layout."""
+    if not has_dtensor(tensors, parameters):
         return None
     uniform = {*map(type, tensors)} == {dtensor_type()}
-    out = _all_dtensors(tensors) if uniform else _some_dtensors(tensors, owners)
+    out = _all_dtensors(tensors) if uniform else _some_dtensors(tensors, parameters)
     for _, placements in out.layouts:
         for placement in placements:
             if placement.is_partial():
@@ -163,3 +156,11 @@ def find_shards(tensors: Sequence[Any], owners: Sequence[Any]) -> Shards | None:
                 if placement.reduce_op not in ("sum", "avg"):
                     raise ValueError(f"cannot scale a {placement!r} tensor; redistribute it first")
     return out if out.layouts else None
+
+
+def topology_of(items: Sequence[Any], group: Group = None, replicas: Group = None) -> Topology:
+    """From the parameters alone, for when there are no gradients to go by."""
+    shards = find_shards(items, ())
+    if not shards and group is None and replicas is None:
+        return ALONE
+    return Topology.of(shards.layouts if shards else (), group, replicas)

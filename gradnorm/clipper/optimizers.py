@@ -1,19 +1,14 @@
-"""Steps or skips optimizers, and keeps a GradScaler informed.
-
-This is the only file that touches GradScaler's private state.
-"""
+"""Steps or skips optimizers."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
-from . import _C
-from .backends.base import move
-from .stages.shards import unwrapped
+from .. import _C
+from ..tensors import stepped_parameters, unwrapped
 
 
 def listed_optimizers(optimizer: Any) -> list[Optimizer]:
@@ -22,10 +17,6 @@ def listed_optimizers(optimizer: Any) -> list[Optimizer]:
         if not hasattr(item, "param_groups"):
             raise TypeError(f"expected an optimizer or a list of them, not {type(item).__name__}")
     return optimizers
-
-
-def parameters_of(optimizers: Sequence[Optimizer]) -> tuple[Tensor, ...]:
-    return tuple(p for each in optimizers for group in each.param_groups for p in group["params"])
 
 
 def is_fused(optimizer: Optimizer) -> bool:
@@ -37,35 +28,6 @@ def is_fused(optimizer: Optimizer) -> bool:
     return supported and all(group.get("fused") for group in optimizer.param_groups)
 
 
-class Scaling:
-    """What an enabled GradScaler has done to these optimizers' gradients in this step."""
-
-    def __init__(self, scaler: GradScaler, optimizers: Sequence[Optimizer]) -> None:
-        if scaler._scale is None:
-            raise RuntimeError("the scaler has scaled no loss; call scaler.scale(loss).backward()")
-        self._home = scaler._scale.device
-        self._records = scaler._per_optimizer_states
-        self._keys = [id(optimizer) for optimizer in optimizers]
-        known = [self._records[key] for key in self._keys if key in self._records]
-        if any(record["stage"] is OptState.STEPPED for record in known):
-            raise RuntimeError(
-                "this optimizer has already stepped; call scaler.update() in between"
-            )
-        unscaled = [record for record in known if record["stage"] is OptState.UNSCALED]
-        if 0 < len(unscaled) < len(optimizers):
-            raise RuntimeError("scaler.unscale_() was called for only some of these optimizers")
-        self.scale = None if unscaled else scaler._scale  # what is still on the gradients
-        # A clamp after unscale_() can hide an overflow that the scaler saw.
-        self.overflows = [t for record in unscaled for t in record["found_inf_per_device"].values()]
-
-    def finish(self, nonfinite: Tensor, stepped: bool) -> None:
-        """Leave what scaler.step() would have, or else what scaler.unscale_() would."""
-        stage = OptState.STEPPED if stepped else OptState.UNSCALED
-        for key in self._keys:
-            found = {self._home: move(nonfinite.float(), self._home)}
-            self._records[key].update(stage=stage, found_inf_per_device=found)
-
-
 def require_same_gradients(
     gradients: list[Any], optimizers: Sequence[Optimizer], buffered: Iterable[Tensor] | None
 ) -> None:
@@ -73,7 +35,7 @@ def require_same_gradients(
 
     `buffered` are parameters whose gradients live in buffers, which the optimizer may get later.
     """
-    stepped = parameters_of(optimizers)
+    stepped = stepped_parameters(optimizers)
     if buffered is None:
         ours, theirs = (
             {id(None), *map(id, each)} for each in (gradients, _C.gradients_of(stepped))

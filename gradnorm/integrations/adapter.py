@@ -8,9 +8,9 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from ..clipper import Clipper
+from ..clipper.report import Report, describe_faults
 from ..master.grads import has_flat_shards
-from ..report import Report, describe_faults
-from ..stepping import parameters_of
+from ..tensors import stepped_parameters
 
 
 def clipper_for(model: nn.Module, optimizer: Optimizer, settings: dict[str, Any]) -> Clipper:
@@ -19,7 +19,7 @@ def clipper_for(model: nn.Module, optimizer: Optimizer, settings: dict[str, Any]
             "FSDP1's shards look like whole gradients; pass its process group as `group`"
         )
     names = {id(parameter): name for name, parameter in model.named_parameters()}
-    stepped = {id(parameter): parameter for parameter in parameters_of([optimizer])}
+    stepped = {id(parameter): parameter for parameter in stepped_parameters([optimizer])}
     named = [(name, stepped.pop(key)) for key, name in names.items() if key in stepped]
     return Clipper([*named, *stepped.values()], **settings)
 
@@ -35,22 +35,17 @@ def check_settings(settings: dict[str, Any]) -> None:
 
 
 def clip_or_drop(
-    clipper: Clipper, optimizer: Optimizer, scaler: GradScaler | None, step: int
+    clipper: Clipper, optimizer: Optimizer, *, scaler: GradScaler | None, step: int
 ) -> Report:
-    """Unscale and clip. A skipped step loses its gradients, so the optimizer does nothing."""
-    report, _, scaling, still_scaled = clipper._prepare(optimizer, scaler)
-    skipped = bool(report.skipped)
-    if scaling and (skipped or still_scaled is None):
-        scaling.finish(report.found_nonfinite, stepped=False)
-    if skipped:
+    """`Clipper.before_step`, with a warning that says why a step was skipped."""
+    report = clipper.before_step(optimizer, scaler)
+    if report.skipped:
         cause = (
             describe_faults(report)
             if report.found_nonfinite
             else f"the norm {report.total_norm.item():.4g} is a spike"
         )
         warnings.warn(f"gradnorm skipped step {step}: {cause}", stacklevel=2)
-        optimizer.zero_grad(set_to_none=True)
-    clipper._skips.watch(may_sync=skipped)
     return report
 
 

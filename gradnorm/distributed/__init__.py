@@ -1,0 +1,1 @@
+"""Which ranks hold what, and how they exchange figures, names and failures."""

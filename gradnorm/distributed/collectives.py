@@ -1,0 +1,61 @@
+"""The collectives that the norm, the agreement on names and the checks are built from."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..tensors import CPU, move
+
+
+def collective_device(group: "dist.ProcessGroup", near: torch.device = CPU) -> torch.device:
+    """A device that the group accepts, and `near` if it can. Its type is the same on every rank."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return CPU
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    if backends.get(accelerator.type, "gloo") == "gloo":
+        return CPU
+    if near.type == accelerator.type:
+        return near
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def all_reduce(buffer: Tensor, groups: Iterable["dist.ProcessGroup"], *, maximum: bool) -> Tensor:
+    """The sum or the maximum over each group in turn. It may end up on another device."""
+    for group in groups:
+        buffer = move(buffer, collective_device(group, buffer.device))
+        if maximum:  # as integers, because a float maximum may drop a NaN
+            dist.all_reduce(buffer.view(torch.int64), dist.ReduceOp.MAX, group)
+        else:
+            dist.all_reduce(buffer, group=group)
+    return buffer
+
+
+class Compared(NamedTuple):
+    """0-d bools, the same on every rank of the group."""
+
+    differ: Tensor
+    failed: Tensor
+
+
+def compare_checksums(checksum: Tensor, failed: Tensor, group: "dist.ProcessGroup") -> Compared:
+    """Whether the ranks' int64 checksums differ, and whether `failed` is set on any."""
+    # The largest and the smallest checksum are equal only if all are.
+    bounds = all_reduce(torch.stack([checksum, ~checksum, failed.long()]), [group], maximum=True)
+    return Compared(differ=bounds[0] != ~bounds[1], failed=bounds[2] != 0)
+
+
+def gather_objects(value: Any, group: "dist.ProcessGroup") -> dict[int, Any]:
+    """Each rank's value, by its rank in the world."""
+    values: list[Any] = [None] * group.size()
+    dist.all_gather_object(values, value, group)
+    return dict(zip(dist.get_process_group_ranks(group), values))
+
+
+def digest(value: Any) -> int:
+    """62 bits that are the same in every process, unlike hash()."""
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest(), "big") >> 2

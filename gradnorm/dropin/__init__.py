@@ -1,0 +1,1 @@
+"""The drop-in functions: `eager` runs them, and `compiled` shows them to torch.compile."""

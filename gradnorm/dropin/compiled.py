@@ -1,0 +1,63 @@
+"""The functions of eager.py as calls of ops.py. Only torch.compile goes through them."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..distributed.topology import Group, process_group
+from . import ops
+
+
+def _listed(items: Any) -> list[Tensor]:
+    from . import dtensor_rule  # noqa: F401  # only now, since importing DTensor takes a second
+
+    return [items] if isinstance(items, Tensor) else list(items)
+
+
+def _gradients(parameters: Any) -> list[Tensor]:
+    return [p.grad for p in dict.fromkeys(_listed(parameters)) if p.grad is not None]
+
+
+def _as_tensor(number: Any) -> Tensor:
+    """A number goes on the host, where the op can refuse a bad one without a sync."""
+    if isinstance(number, Tensor):
+        return number.detach()
+    return torch.ones((), dtype=torch.float64, device="cpu") * (
+        float(number) if isinstance(number, str) else number
+    )
+
+
+def clip_norm(
+    given: Any,
+    *,
+    of_parameters: bool = True,
+    max_norm: Any = math.inf,
+    norm_type: Any,
+    error_if_nonfinite: bool,
+    group: Group,
+    backend: str | None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    ranks = process_group(group)
+    settings = {
+        "layout": "",
+        "p": float(norm_type),
+        "strict": error_if_nonfinite,
+        "group": None if ranks is None else ranks.group_name,
+        "backend": backend,
+    }
+    if of_parameters:
+        return ops.clip_op(_gradients(given), limit=_as_tensor(max_norm), **settings)
+    tensors = [tensor.detach() for tensor in _listed(given) if tensor is not None]
+    return ops.norm_op(tensors, dtype=dtype, **settings)
+
+
+def clip_with_norm(given: Any, *, max_norm: Any, total_norm: Any, backend: str | None) -> None:
+    limit, norm = _as_tensor(max_norm), _as_tensor(total_norm)
+    ops.scale_op(_gradients(given), layout="", limit=limit, norm=norm, backend=backend)
+
+
+def clip_value(given: Any, *, clip_value: Any, backend: str | None) -> None:
+    ops.clamp_op(_gradients(given), layout="", limit=_as_tensor(clip_value), backend=backend)

@@ -1,0 +1,122 @@
+"""The drop-in functions, run through the pipeline.
+
+Each takes parameters, or with `of_parameters=False` the gradients themselves.
+"""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import arguments
+from ..backends.base import Action, Write
+from ..distributed.failures import sharing_failure
+from ..distributed.topology import Group
+from ..pipeline import Pipeline
+from ..stages.apply import apply
+from ..stages.gather import Gathered
+
+
+def _gather(pipeline: Pipeline, tensors: list[Any], *, write: bool) -> Gathered:
+    gathered = pipeline.gather(tensors, write=write)
+    found_none = pipeline.of_parameters and tensors and gathered.missing == len(tensors)
+    if found_none and not any(map(_could_have_gradient, pipeline.items)):
+        warnings.warn(
+            "nothing was clipped: none of these tensors has or needs a gradient. "
+            "Pass the parameters, not their gradients",
+            stacklevel=4,
+        )
+    return gathered
+
+
+def _could_have_gradient(item: Any) -> bool:
+    return item is None or item.requires_grad or isinstance(item, nn.Parameter)
+
+
+def _is_unbounded(limit: arguments.Number) -> bool:
+    return isinstance(limit, float) and limit == math.inf
+
+
+def clip_norm(
+    given: Any,
+    *,
+    of_parameters: bool = True,
+    max_norm: Any = math.inf,
+    norm_type: Any = 2.0,
+    error_if_nonfinite: bool = False,
+    group: Group = None,
+    backend: str | None = None,
+    dtype: torch.dtype | None = None,
+    counted: bytes | None = None,
+) -> Tensor:
+    """Measure the gradients, and clip them unless `max_norm` is inf."""
+    pipeline = Pipeline(of_parameters=of_parameters, backend=backend, group=group, counted=counted)
+    with sharing_failure(pipeline.join_as_failed):
+        try:
+            pipeline.items = arguments.listed(given, "parameters" if of_parameters else "tensors")
+        finally:  # a rank that fails needs both the items and p to join the others
+            pipeline.p = arguments.order(norm_type)
+        limit = arguments.threshold(max_norm, "max_norm")
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
+        write, tensors = not _is_unbounded(limit), pipeline.tensors()
+        if dtype is None and not error_if_nonfinite:
+            norm = pipeline.clip_one_table(tensors, limit if write else None)
+            if norm is not None:
+                return norm
+        gathered = _gather(pipeline, tensors, write=write)
+        measured = pipeline.measure(gathered)
+
+    total, result = measured.total, measured.rounded
+    if gathered.topology.groups:
+        joined = pipeline.join(gathered, measured)
+        total = joined.total
+        result = total.to(torch.float64 if joined.has_fp64 else torch.float32, copy=True)
+    if dtype is not None:
+        result = total.to(dtype)
+    if error_if_nonfinite and not result.isfinite():
+        raise RuntimeError(
+            f"The total norm of order {pipeline.p} for gradients from `parameters` is non-finite, "
+            "so it cannot be clipped. Nothing was changed. gradnorm.Clipper can name the "
+            "parameters at fault and skip the step."
+        )
+    if write:
+        apply(gathered, Write(Action.CLIP, value=total, limit=limit))
+    return gathered.shards.replicated(result) if gathered.shards else result
+
+
+def clip_with_norm(
+    given: Any,
+    *,
+    max_norm: Any,
+    total_norm: Any,
+    of_parameters: bool = True,
+    backend: str | None = None,
+) -> None:
+    limit = arguments.threshold(max_norm, "max_norm")
+    norm = arguments.scalar(total_norm, "total_norm")
+    if isinstance(norm, float) and norm < 0:
+        raise ValueError(f"total_norm must not be negative, but is {norm}")
+    items = arguments.listed(given, "parameters")
+    pipeline = Pipeline(items=items, of_parameters=of_parameters, backend=backend)
+    gathered = _gather(pipeline, pipeline.tensors(), write=True)
+    if not _is_unbounded(limit):
+        apply(gathered, Write(Action.CLIP, value=norm, limit=limit))
+
+
+def clip_value(
+    given: Any, *, clip_value: Any, of_parameters: bool = True, backend: str | None = None
+) -> None:
+    limit = arguments.threshold(clip_value, "clip_value")
+    items = arguments.listed(given, "parameters")
+    pipeline = Pipeline(items=items, of_parameters=of_parameters, backend=backend)
+    gathered = _gather(pipeline, pipeline.tensors(), write=True)
+    for slot in gathered.fallback:
+        if gathered.tensors[slot].is_complex():
+            raise TypeError(f"item {slot} is complex and has no order; clip it by norm instead")
+    if gathered.shards and gathered.shards.partial:
+        raise ValueError("a Partial gradient cannot be clamped in parts; redistribute it first")
+    if not _is_unbounded(limit):
+        apply(gathered, Write(Action.CLAMP, limit=limit))

@@ -1,0 +1,97 @@
+"""Moving, uploading and unwrapping tensors."""
+
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch.optim import Optimizer
+
+CPU = torch.device("cpu")
+FP64_DTYPES = (torch.float64, torch.complex128)
+
+
+@cache
+def device_of(index: int) -> torch.device:
+    """The device of a table, from its index."""
+    return CPU if index < 0 else torch.device("cuda", index)
+
+
+@cache
+def template(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A scalar to call empty_like or new_empty on, which is faster than torch.empty."""
+    with unset_fake_temporarily():
+        return torch.empty((), dtype=dtype, device=device)
+
+
+def move(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to `device`. Only a copy to the host has to wait for the device."""
+    if tensor.device == device:
+        return tensor
+    return tensor.to(device, non_blocking=device.type != "cpu")
+
+
+_captured: list[Tensor] = []  # kept alive, since each replay of a CUDA graph reads them again
+
+
+def upload(data: bytes, device: torch.device) -> Tensor:
+    """Bytes as a tensor on `device`, without waiting for it."""
+    if not data:
+        return torch.empty(0, dtype=torch.uint8, device=device)
+    host = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    if device.type == "cuda":
+        host = torch.empty_like(host, pin_memory=True).copy_(host)
+        if torch.cuda.is_current_stream_capturing():
+            _captured.append(host)
+    return move(host, device)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that keeps its elements in other tensors."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether the host can read the values without waiting for a device."""
+    return tensor.is_cpu and not isinstance(tensor, FakeTensor)
+
+
+def plain(scalar: Tensor) -> Tensor:
+    """A 0-d tensor of any subclass as one whose address a kernel may read."""
+    if type(scalar) is Tensor or isinstance(scalar, FakeTensor):
+        return scalar
+    if is_wrapper(scalar):
+        return torch.full((), scalar.item(), dtype=scalar.dtype, device=scalar.device)
+    return scalar.as_subclass(Tensor)
+
+
+def row_major(tensor: Tensor) -> Tensor:
+    """A dense, contiguous tensor whose memory holds the values as they read."""
+    tensor = tensor.detach()
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_dense()
+    return tensor.resolve_conj().resolve_neg().contiguous()
+
+
+def dtensor_type() -> Any:
+    """DTensor, or None if nobody has imported it. Importing it here would take a second."""
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
+def _local_of(dtensor: Any) -> Tensor:
+    local = dtensor._local_tensor
+    # After a redistribution, the collective that fills it may still be running.
+    return local.wait() if type(local) is not Tensor and hasattr(local, "wait") else local
+
+
+def unwrapped(tensors: Sequence[Any]) -> list[Any]:
+    """The tensors, with the local one in place of each DTensor."""
+    DTensor = dtensor_type() or ()
+    return [_local_of(tensor) if isinstance(tensor, DTensor) else tensor for tensor in tensors]
+
+
+def stepped_parameters(optimizers: Sequence[Optimizer]) -> tuple[Tensor, ...]:
+    return tuple(p for each in optimizers for group in each.param_groups for p in group["params"])
