@@ -10,21 +10,21 @@ namespace gradnorm {
 // Where measure writes. All pointers are on the tensors' device.
 struct Norms {
   double* total;
-  double* counted;     // each chunk's share of the total
-  double* own;         // each chunk's norm, counted or not; only with per_tensor
-  Row* rows;           // room for a copy of the table; only with per_tensor
-  double* per_tensor;  // indexed by slot, or null
-  float* rounded;      // the total once more in fp32, or null
+  double* shares;       // each chunk's share of the total
+  double* chunk_norms;  // each chunk's norm, counted or not; only with per_tensor
+  Row* rows;            // room for a copy of the table; only with per_tensor
+  double* per_tensor;   // indexed by slot, or null
+  float* rounded;       // the total once more in fp32, or null
 
   // The doubles of scratch memory that `use_scratch` divides up.
   static int64_t scratch_size(Rows table, bool per_tensor) {
     return per_tensor ? 2 * table.chunks() + table.count * sizeof(Row) / 8 : table.chunks();
   }
   void use_scratch(double* scratch, Rows table) {
-    counted = scratch;
+    shares = scratch;
     if (!per_tensor) return;
-    own = scratch + table.chunks();
-    rows = reinterpret_cast<Row*>(own + table.chunks());
+    chunk_norms = scratch + table.chunks();
+    rows = reinterpret_cast<Row*>(chunk_norms + table.chunks());
   }
 };
 
@@ -125,12 +125,13 @@ GRADNORM_INLINE double root(double sum, double p) {
 }
 
 // An uncounted chunk adds nothing to the total, but its NaN or inf still shows there.
-GRADNORM_INLINE void record_chunk(const Norms& out, const Row& row, uint32_t chunk, double norm) {
-  out.counted[chunk] = row.counted() || !is_finite(norm) ? norm : 0;
-  if (out.per_tensor) out.own[chunk] = norm;
+GRADNORM_INLINE void store_chunk_norm(const Norms& out, const Row& row, uint32_t chunk,
+                                      double norm) {
+  out.shares[chunk] = row.counted() || !is_finite(norm) ? norm : 0;
+  if (out.per_tensor) out.chunk_norms[chunk] = norm;
 }
 
-GRADNORM_INLINE void record_total(const Norms& out, double norm) {
+GRADNORM_INLINE void store_total(const Norms& out, double norm) {
   *out.total = norm;
   if (out.rounded) *out.rounded = float(norm);
 }

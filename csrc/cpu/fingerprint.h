@@ -8,7 +8,7 @@ namespace {
 
 using Words = Vector<uint64_t>;
 
-// Stir, in the instructions that the compiler does not find by itself.
+// Stir of arithmetic.h, with intrinsics: the compiler does not find these instructions itself.
 constexpr auto stir = [](Words x, uint32_t multiplier) {
   const Words factor = Words{} + multiplier;
 #if defined(__AVX512F__)
@@ -40,7 +40,7 @@ uint64_t chunk_fingerprint(const Chunk& chunk) {
   for_each_pack(chunk.data + kStreams * length, rest, [&](Pack pack, int64_t at) {
     sums += last = mix(Words(pack) + keys + kStep * (at / 8), stir);
   });
-  // Take back the words of the last pack that are all padding.
+  // Subtract the words of the last pack that lie wholly past the end of the chunk.
   const int real_words = (chunk.bytes - 1) % kPackBytes / 8 + 1;
   uint64_t sum = 0;
   for (int lane = 0; lane < kWords; ++lane)

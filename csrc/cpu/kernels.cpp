@@ -38,7 +38,7 @@ const ChunkKernels* kernels = supported().front();
 // Below this, waking a second thread costs more than it saves.
 constexpr int64_t kParallelBytes = 256 << 10;
 
-// Calls visit(row, chunk) for every chunk. A thread starts on its own share, so that it writes what
+// Calls visit(row, chunk) for every chunk. A thread starts on its own range, so that it writes what
 // its cache has read, and then helps the others, since chunks differ in size and cores in speed.
 template <class Visit>
 void for_each_chunk(Rows table, int threads, bool backwards, Visit visit) {
@@ -82,12 +82,12 @@ void use_instruction_set(const std::string& name) {
 void measure(Rows table, double p, Norms out, int threads) {
   for_each_chunk(table, threads, false, [&](const Row& row, uint32_t index) {
     const Chunk chunk = chunk_of(row, index);
-    record_chunk(out, row, index, kernels->norm(chunk.data, chunk.bytes, row.dtype(), p));
+    store_chunk_norm(out, row, index, kernels->norm(chunk.data, chunk.bytes, row.dtype(), p));
   });
-  record_total(out, finish(out.counted, table.chunks(), p));
+  store_total(out, finish(out.shares, table.chunks(), p));
   if (!out.per_tensor) return;
   for (const Row* row = table.rows; row < table.rows + table.count; ++row) {
-    out.per_tensor[row->slot()] = finish(out.own + row->first_chunk, row->chunks(), p);
+    out.per_tensor[row->slot()] = finish(out.chunk_norms + row->first_chunk, row->chunks(), p);
   }
 }
 

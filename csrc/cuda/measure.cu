@@ -62,7 +62,7 @@ __device__ __forceinline__ double peak_of(const char* data, int bytes) {
   return number(block_max(peak));
 }
 
-// Bound by arithmetic, so it takes one element at a time and keeps the code small.
+// The rare slow path is bound by arithmetic, so it loads single elements and keeps the code small.
 template <class Format>
 __device__ __forceinline__ double scaled_sum(const char* data, int bytes, double peak, double p) {
   constexpr int kSize = 16 / Format::kElements;
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       return norm_of<decltype(format)>(chunk.data, chunk.bytes, p);
     });
     if (threadIdx.x) continue;
-    record_chunk(out, row, index, norm);
+    store_chunk_norm(out, row, index, norm);
     if (out.per_tensor && index == row.first_chunk) out.rows[batch.first_row + at] = row;
   }
 }
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 // Block 0 finishes the total, and block i + 1 the tensor in row i.
 __global__ void __launch_bounds__(kThreads, 1) finish_kernel(uint32_t chunks, double p, Norms out) {
   const Row row = blockIdx.x ? out.rows[blockIdx.x - 1] : Row{};
-  const double* norms = blockIdx.x ? out.own + row.first_chunk : out.counted;
+  const double* norms = blockIdx.x ? out.chunk_norms + row.first_chunk : out.shares;
   const int count = blockIdx.x ? row.chunks() : chunks;
   const double norm =
       count == 1 ? *norms : norm_of<F64>(reinterpret_cast<const char*>(norms), count * 8, p);
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kThreads, 1) finish_kernel(uint32_t chunks, do
   if (blockIdx.x) {
     out.per_tensor[row.slot()] = norm;
   } else {
-    record_total(out, norm);
+    store_total(out, norm);
   }
 }
 
