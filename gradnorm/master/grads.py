@@ -1,6 +1,6 @@
 """Pairs each half-precision parameter with an fp32 weight, and keeps the two in step."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -161,6 +161,22 @@ def counterparts(masters: MasterGrads, named: Mapping[str, Tensor]) -> dict[str,
     return masters._counterparts(named)
 
 
+def owners_of(parameters: Iterable[Tensor]) -> list[MasterGrads]:
+    """The MasterGrads that hold any of these, as a half-precision parameter or as a master."""
+    wanted = set(map(id, parameters))
+    return [
+        masters
+        for masters in _by_model.values()
+        if any(id(p.half) in wanted or id(p.master) in wanted for p in masters._pairs.values())
+    ]
+
+
+def model_weights(tensors: Iterable[Tensor]) -> list[Tensor | None]:
+    """For each tensor, the half-precision parameter whose master it is, or None."""
+    halves = {id(p.master): p.half for each in _by_model.values() for p in each._pairs.values()}
+    return [halves.get(id(tensor)) for tensor in tensors]
+
+
 def masters_of(model: Any) -> MasterGrads | None:
     """The MasterGrads of a module, under any wrappers."""
     if isinstance(model, MasterGrads):
@@ -207,7 +223,7 @@ def _around_step(before: bool, optimizer: Optimizer, *_: object) -> None:
         for p in masters._pairs.values()
         if id(p.master) in stepped
     ]
-    if not before and pairs:
+    if not before and pairs and not getattr(optimizer, "writes_model_weights", False):
         with torch.no_grad():
             halves, weights = [pair.half for pair in pairs], [pair.master for pair in pairs]
             torch._foreach_copy_(unwrapped(halves), unwrapped(weights))
