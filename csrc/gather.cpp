@@ -1,6 +1,5 @@
 #include "gather.h"
 
-#include <dlpack.h>
 #include <pybind11/stl.h>
 
 #include <algorithm>
@@ -40,13 +39,6 @@ py::bytes to_bytes(const std::vector<Row>& rows) {
 // Subclasses may redefine any operation, so only these two types reach a kernel.
 bool is_plain(PyObject* item) {
   return Py_TYPE(item) == tensor_type || Py_TYPE(item) == parameter_type;
-}
-
-// Calls the property itself where it can, which saves looking it up for every tensor.
-PyObject* gradient_of(PyObject* tensor) {
-  if (!is_plain(tensor)) return PyObject_GetAttr(tensor, grad_name);
-  const auto type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
-  return Py_TYPE(grad_property)->tp_descr_get(grad_property, tensor, type);
 }
 
 class IdentitySet {
@@ -119,15 +111,63 @@ bool is_dense(const DLTensor& view, int64_t count) {
   return true;
 }
 
-// Fills `row`, but for its place in the table, if the kernels can take this tensor.
-bool describe(PyObject* item, bool as_bytes, DLDevice& device, Row& row, DType& dtype) {
+// Returns the tables, the slots of the tensors that fit none, and the number of Nones.
+// With `as_bytes` a row is the bytes of a row-major tensor of any dtype.
+py::tuple tabulate(const py::list& tensors, std::optional<std::string_view> counted,
+                   bool as_bytes) {
+  const size_t count = tensors.size();
+  if (count > kMaxTensors) throw py::value_error("too many tensors for one table");
+  if (counted && counted->size() != count) throw py::value_error("need one flag a tensor");
+  std::vector<Table> tables;
+  py::list fallback;
+  size_t missing = 0;
+  for (uint32_t slot = 0; slot < count; ++slot) {
+    PyObject* item = PyList_GET_ITEM(tensors.ptr(), slot);
+    DLTensor view;
+    Row row;
+    DType dtype = DType::f32;
+    if (item == Py_None) {
+      ++missing;
+      continue;
+    }
+    if (!describe(item, as_bytes, view, row, dtype)) {
+      fallback.append(slot);
+      continue;
+    }
+    auto table = std::find_if(tables.begin(), tables.end(), [&](const Table& other) {
+      return other.device.device_id == view.device.device_id;
+    });
+    if (table == tables.end()) {
+      table = tables.insert(table, Table{view.device, {}});
+      table->rows.reserve(count - slot);
+    }
+    table->has_fp64 |= dtype == DType::f64;
+    table->has_fp16 |= dtype == DType::f16;
+    if (!row.bytes) continue;
+    row.first_chunk = table->chunks;
+    row.tag = Row::make_tag(slot, dtype, !counted || (*counted)[slot]);
+    table->chunks = row.end_chunk();
+    table->rows.push_back(row);
+  }
+  return py::make_tuple(std::move(tables), fallback, missing);
+}
+
+}  // namespace
+
+// Calls the property itself where it can, which saves looking it up for every tensor.
+PyObject* gradient_of(PyObject* tensor) {
+  if (!is_plain(tensor)) return PyObject_GetAttr(tensor, grad_name);
+  const auto type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
+  return Py_TYPE(grad_property)->tp_descr_get(grad_property, tensor, type);
+}
+
+bool describe(PyObject* item, bool as_bytes, DLTensor& view, Row& row, DType& dtype) {
   if (!is_plain(item)) return false;
-  DLTensor view;
   if (exchange->dltensor_from_py_object_no_sync(item, &view) != 0) {
     PyErr_Clear();  // sparse, meta and other tensors with no plain storage
     return false;
   }
-  device = view.device;
+  DLDevice& device = view.device;
   if (device.device_type == kDLCPU) {
     device.device_id = -1;
   } else if (device.device_type != kDLCUDA && device.device_type != kDLROCM) {
@@ -146,57 +186,14 @@ bool describe(PyObject* item, bool as_bytes, DLDevice& device, Row& row, DType& 
   return is_row_major(view) || is_dense(view, count);
 }
 
-// Returns the tables, the slots of the tensors that fit none, and the number of Nones.
-// With `as_bytes` a row is the bytes of a row-major tensor of any dtype.
-py::tuple tabulate(const py::list& tensors, std::optional<std::string_view> counted,
-                   bool as_bytes) {
-  const size_t count = tensors.size();
-  if (count > kMaxTensors) throw py::value_error("too many tensors for one table");
-  if (counted && counted->size() != count) throw py::value_error("need one flag a tensor");
-  std::vector<Table> tables;
-  py::list fallback;
-  size_t missing = 0;
-  for (uint32_t slot = 0; slot < count; ++slot) {
-    PyObject* item = PyList_GET_ITEM(tensors.ptr(), slot);
-    DLDevice device;
-    Row row;
-    DType dtype = DType::f32;
-    if (item == Py_None) {
-      ++missing;
-      continue;
-    }
-    if (!describe(item, as_bytes, device, row, dtype)) {
-      fallback.append(slot);
-      continue;
-    }
-    auto table = std::find_if(tables.begin(), tables.end(), [&](const Table& other) {
-      return other.device.device_id == device.device_id;
-    });
-    if (table == tables.end()) {
-      table = tables.insert(table, Table{device, {}});
-      table->rows.reserve(count - slot);
-    }
-    table->has_fp64 |= dtype == DType::f64;
-    table->has_fp16 |= dtype == DType::f16;
-    if (!row.bytes) continue;
-    row.first_chunk = table->chunks;
-    row.tag = Row::make_tag(slot, dtype, !counted || (*counted)[slot]);
-    table->chunks = row.end_chunk();
-    table->rows.push_back(row);
-  }
-  return py::make_tuple(std::move(tables), fallback, missing);
-}
-
-uintptr_t current_stream(const Table& table) {
+uintptr_t current_stream(DLDevice device) {
   void* stream = nullptr;
-  if (table.device.device_type != kDLCPU &&
-      exchange->current_work_stream(table.device.device_type, table.device.device_id, &stream)) {
+  if (device.device_type != kDLCPU &&
+      exchange->current_work_stream(device.device_type, device.device_id, &stream)) {
     throw py::error_already_set();
   }
   return reinterpret_cast<uintptr_t>(stream);
 }
-
-}  // namespace
 
 void bind_gather(py::module_& module) {
   const auto torch = py::module_::import("torch");
@@ -241,7 +238,7 @@ void bind_gather(py::module_& module) {
            [](const Table& table, bool per_tensor) {
              return Norms::scratch_size({table.rows.data(), int(table.rows.size())}, per_tensor);
            })
-      .def("stream", current_stream)
+      .def("stream", [](const Table& table) { return current_stream(table.device); })
       .def("disjoint", [](const Table& table) {
         Table result = table;
         result.chunks = remove_overlap(result.rows);

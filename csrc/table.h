@@ -46,12 +46,14 @@ struct Row {
 static_assert(sizeof(Row) == 24);
 
 // Rows in chunk order. Empty tensors have no row, and a table has at least one.
-struct Rows {
-  const Row* rows;
+template <class AnyRow>
+struct RowsOf {
+  const AnyRow* rows;
   int count;
 
   GRADNORM_INLINE uint32_t chunks() const { return rows[count - 1].end_chunk(); }
 };
+using Rows = RowsOf<Row>;
 
 // The unit of work: up to kChunkBytes of one tensor.
 struct Chunk {
@@ -60,7 +62,8 @@ struct Chunk {
   int64_t offset;  // from the start of the tensor
 };
 
-GRADNORM_INLINE int find_row(const Row* rows, int count, uint32_t chunk) {
+template <class AnyRow>
+GRADNORM_INLINE int find_row(const AnyRow* rows, int count, uint32_t chunk) {
   int low = 0, high = count;
   while (high - low > 1) {
     const int middle = (low + high) / 2;
