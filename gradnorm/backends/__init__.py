@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 from .. import _C
+from .availability import built_with_cuda
 from .base import Kernels
 from .native import CpuKernels, CudaKernels
 from .triton import TritonKernels
@@ -57,18 +58,25 @@ def chosen_backend(backend: str | None) -> str:
     return backend_name(name, "GRADNORM_BACKEND") if name else "auto"
 
 
+def _warn_of_fallback(name: str, device: torch.device) -> None:
+    """Triton is no surprise on ROCm or in a build without nvcc, so there it is used in silence."""
+    cuda = f"cuda: {why_not('cuda', device)}"
+    if name == "torch":
+        warnings.warn(
+            f"gradnorm has no kernels for {device} and uses slow torch operations "
+            f"({cuda}; triton: {why_not('triton', device)})",
+            stacklevel=3,
+        )
+    elif built_with_cuda() and not torch.version.hip:
+        warnings.warn(f"gradnorm uses its Triton kernels on {device} ({cuda})", stacklevel=3)
+
+
 @cache
 def kernels_for(name: str, device: torch.device) -> Kernels | None:
     if name == "auto":
         name = next(name for name in BACKENDS if why_not(name, device) is None)
-        if name == "torch" and device.type == "cuda" and torch.cuda.is_available():
-            reasons = "; ".join(
-                f"{other}: {why_not(other, device)}" for other in ("cuda", "triton")
-            )
-            warnings.warn(
-                f"gradnorm has no kernels for {device} and uses slow torch operations ({reasons})",
-                stacklevel=2,
-            )
+        if device.type == "cuda" and name != "cuda" and torch.cuda.is_available():
+            _warn_of_fallback(name, device)
     elif reason := why_not(name, device):
         raise RuntimeError(f"the {name!r} backend cannot run on {device}: {reason}")
     return BACKENDS[name]
