@@ -5,6 +5,8 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "../arithmetic.h"
@@ -116,6 +118,17 @@ struct F16 : Narrow {
   }
   GRADNORM_INLINE static Pack encode(const Floats* parts) {
     return Pack(_mm256_set_m128i(_mm256_cvtps_ph(parts[1], 0), _mm256_cvtps_ph(parts[0], 0)));
+  }
+#elif defined(__aarch64__)
+  // The even and the odd elements, as in the portable code below.
+  GRADNORM_INLINE static Floats decode(Pack pack, int part) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(part ? vshrn_n_u32(pack, 16) : vmovn_u32(pack)));
+  }
+  GRADNORM_INLINE static Pack round(Floats x) {
+    return vmovl_u16(vreinterpret_u16_f16(vcvt_f16_f32(x)));
+  }
+  GRADNORM_INLINE static Pack encode(const Floats* parts) {
+    return round(parts[0]) | round(parts[1]) << 16;
   }
 #else
   GRADNORM_INLINE static Floats decode(Pack pack, int part) {
