@@ -3,6 +3,7 @@ OUT ?= results/gpu-check
 VENV := .venv
 NATIVE = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 IN_VENV := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
 .PHONY: demo test test-trainers lint gpu-check
 
@@ -22,17 +23,21 @@ lint: $(VENV)/tools $(VENV)/built
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
 	$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE)
 
 # Offline: it uses the torch, CMake, ninja, pybind11 and pytest that PYTHON already has.
 gpu-check:
 	PYTHON=$(PYTHON) tests/gpu_check.sh $(OUT) $(STEPS)
 
+include tests/builds/rules.mk
+
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 
+# Without NumPy, torch prints a warning when it is imported.
 $(VENV)/built: pyproject.toml setup.py $(shell find csrc -type f) | $(VENV)/bin/pip
-	$(VENV)/bin/pip install -q -e .
+	$(VENV)/bin/pip install -q -e . numpy
 	touch $@
 
 $(VENV)/tools: pyproject.toml | $(VENV)/bin/pip
