@@ -65,8 +65,9 @@ def why_not_triton(device: torch.device) -> str | None:
     if not (knobs.build.impl or any(map(shutil.which, compilers))):
         return f"Triton needs a C compiler, and finds no {' or '.join(compilers)}; set CC to one"
     try:
+        options = import_module("gradnorm.triton_kernels").OPTIONS
         with torch.cuda.device(device):
-            import_module("gradnorm.triton_kernels.probe").probe[(1,)]()
+            import_module("gradnorm.triton_kernels.probe").probe[(1,)](**options)
     except Exception as error:  # its compiler, its driver and the C compiler each raise their own
         return f"Triton cannot launch a kernel ({type(error).__name__}: {error})"
     return None

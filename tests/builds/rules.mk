@@ -13,12 +13,14 @@ NEWEST := $(AT)/torch-newest/bin/python
 ARM := $(AT)/arm/bin/emulated-python
 TEST_PACKAGES := hypothesis numpy pybind11 pytest pytest-timeout pytest-xdist setuptools
 DEBIAN_PACKAGES := clang-14 clang-16 g++-aarch64-linux-gnu qemu-user
+unexport PYTHONDONTWRITEBYTECODE  # or every process would compile torch afresh
 
 KERNEL_TESTS := $(addprefix $(TESTS)/test_,measure.py apply.py fingerprint.py)
 CORE_TESTS := $(KERNEL_TESTS) $(addprefix $(TESTS)/test_,functional.py clipper.py policies.py \
 	master.py checks.py compile.py dtensor.py)
-# The shim and the other instruction sets do not depend on the version of torch or Python.
-CORE_SELECTION := not (shim or interpreter or avx or torch-cpu) or worked_example or clips_mixed_dtypes and not shim
+# One instruction set, a few tests of Triton, and none of the long ones about arithmetic alone.
+CORE_SELECTION := not (shim or avx or interpreter or unforeseeable or beyond_32_bits) \
+	or interpreter and (worked_example or clips_mixed_dtypes)
 
 # $(call install,PYTHON,PIP OPTIONS) builds the sdist as a user would, into a folder for this part.
 SITE = $(AT)/site/$(@:test-builds-%=%)
@@ -57,7 +59,8 @@ $(CLANG_PARTS): test-builds-clang-%: debian-packages $(AT)/libomp/lib/libomp.so 
 test-builds-arm: torch-arm torch-oldest sdist
 	$(OLDEST) $(PYTEST) --noconftest $(TESTS)/builds/arm/check_vectors.py
 	PATH="$(TOOLS):$$PATH" CMAKE_TOOLCHAIN_FILE=$(TESTS)/builds/arm/toolchain.cmake \
-		GRADNORM_BUILD_CUDA=0 $(call install,$(ARM),--no-build-isolation --no-compile)
+		Python_ROOT_DIR=$(AT)/arm GRADNORM_BUILD_CUDA=0 \
+		$(call install,$(ARM),--no-build-isolation --no-compile)
 	$(call in_site,$(ARM)) $(PYTEST) $(KERNEL_TESTS) -k portable
 
 # torch brings libgomp, and a second copy would start a second pool of threads.
