@@ -7,12 +7,14 @@
 #include <tuple>
 
 #include "arithmetic.h"
+#include "statistics.h"
 
 namespace gradnorm {
 
 // `context` is the stream for CUDA and the thread count for the CPU. Other integers are addresses.
 template <class Context>
 void bind_kernels(pybind11::module_& module, void (*measure)(Rows, double, Norms, Context),
+                  void (*statistics)(Rows, double, Norms, Tally*, Context),
                   void (*apply)(Rows, Write, Context),
                   void (*fingerprint)(Rows, uint64_t*, Context)) {
   using Bytes = std::string_view;
@@ -25,20 +27,32 @@ void bind_kernels(pybind11::module_& module, void (*measure)(Rows, double, Norms
     const auto [address, is_fp64, value] = number;
     return Scalar{reinterpret_cast<const void*>(address), is_fp64, value};
   };
+  using Outputs = std::tuple<uintptr_t, uintptr_t, uintptr_t>;
+  static constexpr auto norms_of = [](const Outputs& norms, uintptr_t scratch, Rows rows) {
+    const auto [total, per_tensor, rounded] = norms;
+    if (!total || !scratch) throw pybind11::value_error("real gradients under a fake mode");
+    Norms out{};
+    out.total = reinterpret_cast<double*>(total);
+    out.per_tensor = reinterpret_cast<double*>(per_tensor);
+    out.rounded = reinterpret_cast<float*>(rounded);
+    out.use_scratch(reinterpret_cast<double*>(scratch), rows);
+    return out;
+  };
 
   module.def(
       "measure",
-      [=](Bytes bytes, double p, std::tuple<uintptr_t, uintptr_t, uintptr_t> norms,
-          uintptr_t scratch, uintptr_t context) {
+      [=](Bytes bytes, double p, Outputs norms, uintptr_t scratch, uintptr_t context) {
         const Rows rows = rows_of(bytes);
-        const auto [total, per_tensor, rounded] = norms;
-        if (!total || !scratch) throw pybind11::value_error("real gradients under a fake mode");
-        Norms out{};
-        out.total = reinterpret_cast<double*>(total);
-        out.per_tensor = reinterpret_cast<double*>(per_tensor);
-        out.rounded = reinterpret_cast<float*>(rounded);
-        out.use_scratch(reinterpret_cast<double*>(scratch), rows);
-        measure(rows, p, out, Context(context));
+        measure(rows, p, norms_of(norms, scratch, rows), Context(context));
+      },
+      Unlocked());
+  module.def(
+      "statistics",
+      [=](Bytes bytes, double p, Outputs norms, uintptr_t scratch, uintptr_t tallies,
+          uintptr_t context) {
+        const Rows rows = rows_of(bytes);
+        statistics(rows, p, norms_of(norms, scratch, rows), reinterpret_cast<Tally*>(tallies),
+                   Context(context));
       },
       Unlocked());
   module.def(

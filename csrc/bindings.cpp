@@ -6,7 +6,7 @@
 PYBIND11_MODULE(_C, module) {
   using namespace gradnorm;
   bind_gather(module);
-  bind_kernels(module, cpu::measure, cpu::apply, cpu::fingerprint);
+  bind_kernels(module, cpu::measure, cpu::statistics, cpu::apply, cpu::fingerprint);
   module.def("instruction_sets", [] {
     pybind11::list names;
     for (const auto* kernels : cpu::supported()) names.append(kernels->name);

@@ -14,9 +14,10 @@ from triton.compiler import ASTSource
 from gradnorm import triton_kernels as kernels
 
 TYPES = {"rows": "*i64", "count": "i32", "chunks": "i32", "p_bits": "i64", "out": "*i64"}
-TYPES |= {"rounded": "*fp32", "limit": "i64"}
+TYPES |= {"rounded": "*fp32", "limit": "i64", "tallies": "*i64"}
 VARIANTS = [
     *((kernels.measure_kernel, {"ORDER": order}) for order in range(4)),
+    (kernels.statistics_kernel, {"ORDER": 2}),
     (kernels.finish_kernel, {"ORDER": 2}),
     *((kernels.apply_kernel, {"ACTION": action}) for action in range(4)),
     (kernels.fingerprint_kernel, {}),

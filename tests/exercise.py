@@ -16,6 +16,7 @@ from gradnorm.stages.apply import apply
 from gradnorm.stages.fingerprint import fingerprints
 from gradnorm.stages.gather import gather
 from gradnorm.stages.measure import measure
+from gradnorm.stages.statistics import measure_with_statistics
 
 device, backend = sys.argv[1:]
 if (device, backend) == ("cpu", "cuda"):
@@ -45,6 +46,9 @@ for hosts, tensors, orders in (
         total, _, norms = measure(gather(tensors, backend), p, per_tensor=True)
         oracle.assert_norm(total, oracle.norm(hosts, p), p)
         oracle.assert_norm(norms[2], oracle.norm(hosts[2:3], p), p)
+    _, tallies = measure_with_statistics(gather([*tensors, placed(hosts[1] / 0, 1)], backend), 2)
+    assert tallies.zeros[:-1].tolist() == [int((host == 0).sum()) for host in hosts]
+    assert tallies.nonfinite.sum() == len(hosts[1])
     raw = torch.arange(13, dtype=torch.uint8)
     prints = fingerprints([*tensors, placed(raw, 1)], backend)
     assert torch.equal(prints.cpu(), fingerprints([*hosts, raw], "cpu"))

@@ -33,7 +33,7 @@ def assert_lean(cubin, kernels):
 
 @pytest.mark.nvcc
 def test_cuda(capability, tmp_path):
-    for name, kernels in {"measure": 3, "apply": 2, "fingerprint": 2}.items():
+    for name, kernels in {"measure": 3, "statistics": 2, "apply": 2, "fingerprint": 2}.items():
         source, cubin = TESTS.parent / f"csrc/cuda/{name}.cu", tmp_path / f"{name}.cubin"
         flags = ["-std=c++20", "-O3", "-cubin", "-Werror=all-warnings", f"-arch=sm_{capability}"]
         subprocess.check_call(["nvcc", *flags, source, "-o", cubin])
@@ -46,6 +46,6 @@ def test_triton(capability, tmp_path):
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )
     cubins = list(tmp_path.glob("*.cubin"))
-    assert len(cubins) == 10
+    assert len(cubins) == 11
     for cubin in cubins:
         assert_lean(cubin, 1)

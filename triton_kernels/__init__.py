@@ -3,6 +3,7 @@
 from .apply import apply_kernel
 from .fingerprint import fingerprint_kernel
 from .measure import finish_kernel, measure_kernel, order_of
+from .statistics import statistics_kernel
 from .table import OPTIONS
 
 __all__ = [
@@ -12,4 +13,5 @@ __all__ = [
     "finish_kernel",
     "measure_kernel",
     "order_of",
+    "statistics_kernel",
 ]

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "../arithmetic.h"
+#include "../statistics.h"
 
 namespace gradnorm::cpu {
 
 struct ChunkKernels {
   const char* name;
   double (*norm)(const char* data, int64_t bytes, DType dtype, double p);
+  ChunkStatistics (*statistics)(const Chunk& chunk, DType dtype, double p);
   void (*apply)(const Chunk& chunk, DType dtype, Action action, double operand);
   uint64_t (*fingerprint)(const Chunk& chunk);
 };

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <stdexcept>
 
 namespace gradnorm::cpu {
@@ -70,6 +71,14 @@ double finish(const double* norms, int64_t count, double p) {
   return kernels->norm(reinterpret_cast<const char*>(norms), count * sizeof(double), DType::f64, p);
 }
 
+void finish_norms(Rows table, double p, const Norms& out) {
+  store_total(out, finish(out.shares, table.chunks(), p));
+  if (!out.per_tensor) return;
+  for (const Row* row = table.rows; row < table.rows + table.count; ++row) {
+    out.per_tensor[row->slot()] = finish(out.chunk_norms + row->first_chunk, row->chunks(), p);
+  }
+}
+
 }  // namespace
 
 void use_instruction_set(const std::string& name) {
@@ -84,10 +93,25 @@ void measure(Rows table, double p, Norms out, int threads) {
     const Chunk chunk = chunk_of(row, index);
     store_chunk_norm(out, row, index, kernels->norm(chunk.data, chunk.bytes, row.dtype(), p));
   });
-  store_total(out, finish(out.shares, table.chunks(), p));
-  if (!out.per_tensor) return;
+  finish_norms(table, p, out);
+}
+
+void statistics(Rows table, double p, Norms out, Tally* tallies, int threads) {
+  // Kept by chunk, so that threads do not fight over a large tensor's tally.
+  std::vector<ChunkStatistics> found(table.chunks());
+  for_each_chunk(table, threads, false, [&](const Row& row, uint32_t index) {
+    found[index] = kernels->statistics(chunk_of(row, index), row.dtype(), p);
+    store_chunk_norm(out, row, index, found[index].norm);
+  });
+  finish_norms(table, p, out);
   for (const Row* row = table.rows; row < table.rows + table.count; ++row) {
-    out.per_tensor[row->slot()] = finish(out.chunk_norms + row->first_chunk, row->chunks(), p);
+    Tally& tally = tallies[row->slot()];
+    tally.zeros = tally.elements = row->bytes / item_size(row->dtype());
+    for (uint32_t index = row->first_chunk; index < row->end_chunk(); ++index) {
+      tally.peak = std::max(tally.peak, std::bit_cast<unsigned long long>(found[index].peak));
+      tally.zeros -= found[index].nonzeros;
+      tally.nonfinite += found[index].nonfinite;
+    }
   }
 }
 

@@ -9,6 +9,7 @@
 namespace gradnorm::cpu {
 
 void measure(Rows table, double p, Norms out, int threads);
+void statistics(Rows table, double p, Norms out, Tally* tallies, int threads);
 void apply(Rows table, Write write, int threads);
 void fingerprint(Rows table, uint64_t* out, int threads);
 

@@ -29,15 +29,14 @@ GRADNORM_INLINE T sum_lanes(Vector<T> x) {
 }
 
 // The plain sum of |x|^P. Each fp32 accumulator takes 16 terms before it moves to float64, which
-// bounds the error at any length. `seen` collects every bit that was set.
-template <class Format, int P>
-double power_sum(const char* data, int64_t bytes, Pack& seen) {
+// bounds the error at any length. `observe` is shown every pack.
+template <class Format, int P, class Observe>
+GRADNORM_INLINE double power_sum(const char* data, int64_t bytes, Observe observe) {
   using Reals = Vector<typename Format::Real>;
   constexpr int64_t kRunBytes = 16 / Format::kParts * kPackBytes;
   Vector<double> total{};
-  Pack bits{};
   const auto add = [&](Reals& sum, Pack pack) {
-    bits |= pack;
+    observe(pack);
     if (P == 1) pack = Pack(magnitudes<Format>(pack));
     for (int part = 0; part < Format::kParts; ++part) {
       const Reals x = Format::decode(pack, part);
@@ -58,24 +57,28 @@ double power_sum(const char* data, int64_t bytes, Pack& seen) {
   for_each_pack(data + kStreams * length, bytes - kStreams * length,
                 [&](Pack pack, int64_t) { add(rest, pack); });
   total += widen(rest);
-  seen = bits;
   return sum_lanes<double>(total);
 }
 
 // The largest magnitude, found on the bits: as integers NaN is above inf, which is above the rest.
 template <class Format>
-double peak_of(const char* data, int64_t bytes) {
+GRADNORM_INLINE double largest_lane(Vector<typename Format::Bits> peaks) {
   using Bits = typename Format::Bits;
-  Vector<Bits> peaks{};
-  for_each_pack(data, bytes, [&](Pack pack, int64_t) {
-    const auto next = magnitudes<Format>(pack);
-    peaks = next > peaks ? next : peaks;
-  });
   Bits peak = 0;
   for (unsigned lane = 0; lane < kPackBytes / sizeof(Bits); ++lane) {
     peak = peaks[lane] > peak ? peaks[lane] : peak;
   }
   return Format::decode(Pack(Vector<Bits>{peak}), 0)[0];
+}
+
+template <class Format>
+double peak_of(const char* data, int64_t bytes) {
+  Vector<typename Format::Bits> peaks{};
+  for_each_pack(data, bytes, [&](Pack pack, int64_t) {
+    const auto next = magnitudes<Format>(pack);
+    peaks = next > peaks ? next : peaks;
+  });
+  return largest_lane<Format>(peaks);
 }
 
 template <class Format>
@@ -92,20 +95,26 @@ double scaled_sum(const char* data, int64_t bytes, double peak, double p) {
   return sum;
 }
 
+// The norm where a plain sum of powers will not do.
+template <class Format>
+double norm_from_peak(const char* data, int64_t bytes, double peak, double p) {
+  if (p == INFINITY || peak == 0 || !is_finite(peak)) return peak;
+  return peak * root(scaled_sum<Format>(data, bytes, peak, p), p);
+}
+
 template <class Format>
 double norm_of(const char* data, int64_t bytes, double p) {
   if (p == 1 || p == 2) {
-    Pack seen;
+    Pack seen{};  // every bit that was set
+    const auto see = [&](Pack pack) { seen |= pack; };
     const double sum =
-        p == 1 ? power_sum<Format, 1>(data, bytes, seen) : power_sum<Format, 2>(data, bytes, seen);
+        p == 1 ? power_sum<Format, 1>(data, bytes, see) : power_sum<Format, 2>(data, bytes, see);
     if (in_range<typename Format::Real>(sum)) return root(sum, p);
     const auto set = magnitudes<Format>(seen);
     const Pack zero{};
     if (!memcmp(&set, &zero, kPackBytes)) return 0;
   }
-  const double peak = peak_of<Format>(data, bytes);
-  if (p == INFINITY || peak == 0 || !is_finite(peak)) return peak;
-  return peak * root(scaled_sum<Format>(data, bytes, peak, p), p);
+  return norm_from_peak<Format>(data, bytes, peak_of<Format>(data, bytes), p);
 }
 
 double chunk_norm(const char* data, int64_t bytes, DType dtype, double p) {

@@ -4,7 +4,7 @@
 
 PYBIND11_MODULE(_cuda, module) {
   using namespace gradnorm;
-  bind_kernels(module, cuda::measure, cuda::apply, cuda::fingerprint);
+  bind_kernels(module, cuda::measure, cuda::statistics, cuda::apply, cuda::fingerprint);
   module.def(
       "probe", [](uintptr_t stream) { cuda::probe(cudaStream_t(stream)); },
       pybind11::arg("stream") = 0);

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "../arithmetic.h"
+#include "../statistics.h"
 
 namespace gradnorm::cuda {
 
@@ -16,6 +17,7 @@ inline void check(cudaError_t status) {
 }
 
 void measure(Rows table, double p, Norms out, cudaStream_t stream);
+void statistics(Rows table, double p, Norms out, Tally* tallies, cudaStream_t stream);
 void apply(Rows table, Write write, cudaStream_t stream);
 void fingerprint(Rows table, uint64_t* out, cudaStream_t stream);
 

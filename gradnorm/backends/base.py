@@ -52,6 +52,9 @@ class Kernels(Protocol):
     def measure(self, table: Table, p: float, out: Norms) -> None:
         """Read the table once, and fill `out`."""
 
+    def statistics(self, table: Table, p: float, out: Norms, tallies: Tensor) -> None:
+        """`measure`, which also fills each row's slot of `tallies`: zeroed int64, 4 to a slot."""
+
     def apply(self, table: Table, write: Write) -> None: ...
 
     def clip(self, table: Table, p: float, limit: Tensor | float | None) -> Tensor:

@@ -46,6 +46,11 @@ class _Native:
         addresses = tuple(map(_address, out))
         self.module.measure(table.rows(), p, addresses, scratch.data_ptr(), self.context(table))
 
+    def statistics(self, table: Table, p: float, out: Norms, tallies: Tensor) -> None:
+        scratch = out.total.new_empty(table.scratch_size(out.per_tensor is not None))
+        addresses = tuple(map(_address, out)), scratch.data_ptr(), tallies.data_ptr()
+        self.module.statistics(table.rows(), p, *addresses, self.context(table))
+
     def apply(self, table: Table, write: Write) -> None:
         operation = write.action, _scalar(write.value), _scalar(write.limit)
         self.module.apply(table.rows(), operation, self.context(table))
@@ -97,6 +102,7 @@ class CudaKernels(_Native):
         return table.stream()
 
     measure = _on_its_device(_Native.measure)
+    statistics = _on_its_device(_Native.statistics)
     apply = _on_its_device(_Native.apply)
     clip = _on_its_device(_Native.clip)
     fingerprint = _on_its_device(_Native.fingerprint)

@@ -53,6 +53,10 @@ class TritonKernels:
         with torch.cuda.device(table.index):
             self._measure(_upload(table), table, p, out)
 
+    def statistics(self, table: Table, p: float, out: Norms, tallies: Tensor) -> None:
+        with torch.cuda.device(table.index):
+            self._measure(_upload(table), table, p, out, tallies=tallies)
+
     def apply(self, table: Table, write: Write) -> None:
         with torch.cuda.device(table.index):
             self._apply(_upload(table), table, write)
@@ -76,14 +80,18 @@ class TritonKernels:
                 _upload(table), len(table), table.chunks, out, **self.module.OPTIONS
             )
 
-    def _measure(self, rows: Tensor, table: Table, p: float, out: Norms) -> None:
+    def _measure(
+        self, rows: Tensor, table: Table, p: float, out: Norms, tallies: Tensor | None = None
+    ) -> None:
         total, per_tensor, rounded = out
         shares = total.new_empty(table.chunks)
         chunk_norms = None if per_tensor is None else total.new_empty(table.chunks)
         both, order = (table.chunks, _bits(p), shares, chunk_norms), self.module.order_of(p)
-        self.module.measure_kernel[_grid(table)](
-            rows, len(table), *both, order, **self.module.OPTIONS
-        )
+        if tallies is None:
+            kernel, outputs = self.module.measure_kernel, []
+        else:
+            kernel, outputs = self.module.statistics_kernel, [tallies]
+        kernel[_grid(table)](rows, len(table), *both, *outputs, order, **self.module.OPTIONS)
         self.module.finish_kernel[(1 if per_tensor is None else 1 + len(table),)](
             rows, *both, total, rounded, per_tensor, order, **self.module.OPTIONS
         )

@@ -70,6 +70,13 @@ inline void atomicAdd(unsigned long long* sum, unsigned long long value) {
   __atomic_fetch_add(sum, value, __ATOMIC_RELAXED);
 }
 
+inline void atomicMax(unsigned long long* most, unsigned long long value) {
+  auto seen = __atomic_load_n(most, __ATOMIC_RELAXED);
+  while (seen < value && !__atomic_compare_exchange_n(most, &seen, value, true, __ATOMIC_RELAXED,
+                                                      __ATOMIC_RELAXED)) {
+  }
+}
+
 inline uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }
 inline float __uint_as_float(uint32_t x) { return std::bit_cast<float>(x); }
 inline long long __double_as_longlong(double x) { return std::bit_cast<long long>(x); }

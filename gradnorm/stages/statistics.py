@@ -1,0 +1,87 @@
+"""Stage 2 with statistics: the same read also gives each tensor's largest magnitude and counts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends import torch_ops
+from ..backends.base import Norms
+from ..distributed.collectives import all_reduce
+from ..distributed.names import Names
+from ..tensors import move, plain, unwrapped, upload
+from .gather import Gathered, Part, gather
+from .measure import Measured, measure
+
+
+class Tallies(NamedTuple):
+    """One figure for each tensor. Tally in csrc/statistics.h has them in this order."""
+
+    max_abs: Tensor  # float64; NaN if the tensor holds one
+    zeros: Tensor  # int64, like the next two
+    nonfinite: Tensor
+    elements: Tensor  # 0 where there is no tensor
+
+
+def _plain_tally(tensor: Tensor) -> Tensor:
+    """What the kernels write for one tensor, in plain torch."""
+    peak, values = torch_ops.norm(tensor, math.inf), tensor
+    if tensor.layout is not torch.strided:
+        values = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+    nonzeros, finite = (plain(flags.sum()) for flags in (values != 0, values.isfinite()))
+    elements = torch.full_like(finite, tensor.numel())
+    bits = peak.abs().view(torch.int64)
+    return torch.stack([bits, elements - nonzeros, values.numel() - finite, elements])
+
+
+def measure_with_statistics(gathered: Gathered, p: float) -> tuple[Measured, Tallies]:
+    """What `measure` gives with `per_tensor`, and this rank's tallies by slot."""
+    if gathered.shards and gathered.shards.partial:
+        gathered = gather(gathered.shards.summed(), "auto", counted=gathered.counted)
+    device, shape = gathered.device, (len(gathered.tensors), len(Tallies._fields))
+    tallies = torch.zeros(shape, dtype=torch.int64, device=device)
+
+    def read(part: Part, out: Norms) -> None:
+        share = tallies if part.device == device else torch.zeros_like(tallies, device=part.device)
+        part.kernels.statistics(part.table, p, out, share)
+        if share is not tallies:
+            tallies.add_(move(share, device))
+
+    def tallying(part: Part) -> Any:
+        return SimpleNamespace(measure=lambda table, p, out: read(part, out))
+
+    parts = [part._replace(kernels=tallying(part)) for part in gathered.parts]
+    measured = measure(replace(gathered, parts=parts), p, per_tensor=True)
+    for slot in gathered.fallback:
+        tallies[slot] = move(_plain_tally(gathered.tensors[slot].detach()), device)
+    peaks, *counts = tallies.unbind(1)
+    return measured, Tallies(peaks.view(torch.float64), *counts)
+
+
+def join_tallies(gathered: Gathered, own: Tallies, names: Names) -> Tallies:
+    """The tallies of whole tensors, in the order of all ranks' names. Replicas count once."""
+    groups = gathered.topology.groups
+    if not groups:
+        return own
+    layouts = gathered.shards.layout_of if gathered.shards else None
+    counted = gathered.topology.counted_here(
+        names.measured, layout_of=layouts, slots=len(own.zeros)
+    )
+    assert counted is not None
+    counts = upload(counted, own.zeros.device).bool()
+    summed = torch.stack([names.by_name(each * counts) for each in own[1:]])
+    # A replica that does not count may be the only one with a NaN, which must still show.
+    peaks = own.max_abs.view(torch.int64) * (counts | (own.nonfinite > 0))
+    largest = torch.stack([names.by_name(peaks), names.by_name(own.nonfinite)])
+    zeros, nonfinite, elements = move(all_reduce(summed, groups, maximum=False), gathered.device)
+    peaks, on_one_rank = move(all_reduce(largest, groups, maximum=True), gathered.device)
+    return Tallies(peaks.view(torch.float64), zeros, nonfinite.maximum(on_one_rank), elements)
+
+
+def count_zeros(tensors: Sequence[Tensor | None]) -> Tensor:
+    """How many of this rank's elements are zero, as a 0-d int64 on the tensors' device."""
+    return measure_with_statistics(gather(unwrapped(tensors), None), math.inf)[1].zeros.sum()
