@@ -5,9 +5,10 @@ import triton.language as tl
 
 from gradnorm import _C
 
-OPTIONS = {"num_warps": 8, "num_stages": 1}
+OPTIONS = {"num_warps": 8, "num_stages": 1, "enable_fp_fusion": True}
 CHUNK_BYTES = tl.constexpr(_C.CHUNK_BYTES)
 ROW_WORDS, SLOT_BITS = tl.constexpr(_C.ROW_WORDS), tl.constexpr(_C.SLOT_BITS)
+SLOT_MASK = tl.constexpr(_C.MAX_TENSORS - 1)
 TILE_BYTES = tl.constexpr(OPTIONS["num_warps"] * 32 * 16)  # one 16-byte load for each thread
 UNROLL = tl.constexpr(4)
 F16, BF16, F32, F64 = (tl.constexpr(code) for code in range(4))
@@ -31,7 +32,7 @@ def fields_of(row: tl.tensor) -> tuple:
     """A row's first chunk, slot, dtype and counted flag."""
     word = tl.load(row + 2)
     tag = (word >> 32).to(tl.int32)
-    slot, counted = tag & ((1 << SLOT_BITS) - 1), ((tag >> (SLOT_BITS + 2)) & 1) != 0
+    slot, counted = tag & SLOT_MASK, ((tag >> (SLOT_BITS + 2)) & 1) != 0
     return word.to(tl.int32), slot, (tag >> SLOT_BITS) & 3, counted
 
 
