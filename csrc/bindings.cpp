@@ -1,12 +1,16 @@
 // gradnorm._C: gather and the CPU kernels.
 #include "bind_kernels.h"
+#include "bind_update.h"
 #include "cpu/kernels.h"
 #include "gather.h"
+#include "gather_update.h"
 
 PYBIND11_MODULE(_C, module) {
   using namespace gradnorm;
   bind_gather(module);
+  bind_gather_update(module);
   bind_kernels(module, cpu::measure, cpu::statistics, cpu::apply, cpu::fingerprint);
+  bind_update(module, cpu::update);
   module.def("instruction_sets", [] {
     pybind11::list names;
     for (const auto* kernels : cpu::supported()) names.append(kernels->name);

@@ -12,6 +12,7 @@ if find_spec("gradnorm._C") is None:
 from . import (
     checks,
     integrations,
+    optim,
     policies,
     unpickling,  # noqa: F401
 )
@@ -34,6 +35,7 @@ __all__ = [
     "get_total_norm",
     "install",
     "integrations",
+    "optim",
     "policies",
     "uninstall",
 ]

@@ -4,8 +4,10 @@ Each tensor has an allocation of its own and ends where that does, so an overrun
 """
 
 import math
+import os
 import sys
 
+import adamw_oracle
 import oracle
 import torch
 
@@ -57,4 +59,19 @@ for hosts, tensors, orders in (
     for write in (Action.SCALE_EACH, halves), (Action.CLIP, total, 1.0), (Action.CLAMP, 0.0, 2**-9):
         apply(gathered, Write(*write))
     assert gradnorm.get_total_norm(tensors, "inf", backend=backend) == 2**-9
+
+# Pairs of an fp32 master and a half-precision weight come from the fp16 edges.
+weights = torch.nn.ParameterList(placed(*edge) for edge in edges if edge[0].dtype is torch.float16)
+masters = gradnorm.MasterGrads(weights)
+sum(weight.float().square().sum() for weight in weights).backward()
+others = [edge for edge in edges if edge[0].dtype is not torch.float16]
+others += [(row, 0) for row in many[: len(many) // 2]]
+parameters = [torch.nn.Parameter(placed(*edge)) for edge in others]
+for parameter, (tensor, offset) in zip(parameters, others):
+    parameter.grad = placed(torch.randn_like(tensor), offset)
+os.environ["GRADNORM_BACKEND"] = backend
+optimizer = gradnorm.optim.AdamW([*masters.parameters(), *parameters])
+with adamw_oracle.one_step(optimizer):
+    optimizer.step()
+assert all(map(torch.equal, weights, (master.half() for master in masters.parameters())))
 print("exercised")

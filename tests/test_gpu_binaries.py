@@ -25,15 +25,16 @@ def assert_lean(cubin, kernels):
     assert len(functions) == kernels
     for code in functions:
         name = code.split()[0]
-        if "finish" not in name:
+        if "finish" not in name and "advance" not in name:
             assert len(re.findall(r"LDG\.E\S*\.128", code)) >= 4, name
-        if "apply" in name:
+        if "apply" in name or "update_kernel" in name:
             assert len(re.findall(r"STG\.E\S*\.128", code)) >= 4, name
 
 
 @pytest.mark.nvcc
 def test_cuda(capability, tmp_path):
-    for name, kernels in {"measure": 3, "statistics": 2, "apply": 2, "fingerprint": 2}.items():
+    files = {"measure": 3, "statistics": 2, "apply": 2, "fingerprint": 2, "update": 3}
+    for name, kernels in files.items():
         source, cubin = TESTS.parent / f"csrc/cuda/{name}.cu", tmp_path / f"{name}.cubin"
         flags = ["-std=c++20", "-O3", "-cubin", "-Werror=all-warnings", f"-arch=sm_{capability}"]
         subprocess.check_call(["nvcc", *flags, source, "-o", cubin])
@@ -46,6 +47,6 @@ def test_triton(capability, tmp_path):
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )
     cubins = list(tmp_path.glob("*.cubin"))
-    assert len(cubins) == 11
+    assert len(cubins) == 14
     for cubin in cubins:
         assert_lean(cubin, 1)

@@ -39,19 +39,22 @@ const ChunkKernels* kernels = supported().front();
 // Below this, waking a second thread costs more than it saves.
 constexpr int64_t kParallelBytes = 256 << 10;
 
+int64_t bytes_of(const Row& row) { return row.bytes; }
+int64_t bytes_of(const UpdateRow& row) { return 4 * row.elements * item_size(row.dtype()); }
+
 // Calls visit(row, chunk) for every chunk. A thread starts on its own range, so that it writes what
 // its cache has read, and then helps the others, since chunks differ in size and cores in speed.
-template <class Visit>
-void for_each_chunk(Rows table, int threads, bool backwards, Visit visit) {
+template <class AnyRow, class Visit>
+void for_each_chunk(RowsOf<AnyRow> table, int threads, bool backwards, Visit visit) {
   const auto run = [&](uint32_t chunk, uint32_t end) {
-    for (const Row* row = table.rows + find_row(table.rows, table.count, chunk); chunk < end;) {
+    for (auto row = table.rows + find_row(table.rows, table.count, chunk); chunk < end; ++chunk) {
+      while (chunk == row->end_chunk()) ++row;
       visit(*row, chunk);
-      if (++chunk == row->end_chunk()) ++row;
     }
   };
   const int64_t chunks = table.chunks();
   int64_t bytes = 0;
-  for (int i = 0; i < table.count && bytes < kParallelBytes; ++i) bytes += table.rows[i].bytes;
+  for (int i = 0; i < table.count && bytes < kParallelBytes; ++i) bytes += bytes_of(table.rows[i]);
   if (threads == 1 || bytes < kParallelBytes) return run(0, chunks);
   const int64_t runs = std::min<int64_t>(chunks, 32 * threads);
   std::vector<std::atomic<int64_t>> taken(threads);
@@ -132,6 +135,14 @@ void fingerprint(Rows table, uint64_t* out, int threads) {
     const uint64_t share = kernels->fingerprint(chunk_of(row, index));
     __atomic_fetch_add(out + row.slot(), share, __ATOMIC_RELAXED);
   });
+}
+
+void update(UpdateRows table, Settings settings, AdvancedRow* scratch, int threads) {
+  if (settings.skips()) return;
+  for (int i = 0; i < table.count; ++i) scratch[i] = advance(table.rows[i], settings);
+  for_each_chunk(
+      RowsOf<AdvancedRow>{scratch, table.count}, threads, true,
+      [&](const AdvancedRow& row, uint32_t index) { kernels->update(row, index, settings); });
 }
 
 }  // namespace gradnorm::cpu

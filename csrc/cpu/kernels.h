@@ -12,6 +12,7 @@ void measure(Rows table, double p, Norms out, int threads);
 void statistics(Rows table, double p, Norms out, Tally* tallies, int threads);
 void apply(Rows table, Write write, int threads);
 void fingerprint(Rows table, uint64_t* out, int threads);
+void update(UpdateRows table, Settings settings, AdvancedRow* scratch, int threads);
 
 // The instruction sets that this processor runs, best first. The first is in use at the start.
 std::vector<const ChunkKernels*> supported();

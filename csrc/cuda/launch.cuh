@@ -25,15 +25,20 @@ constexpr int kBlocksPerSm = GRADNORM_BLOCKS_PER_SM;
 // 64 registers a thread, at 4 loads. The slow paths would otherwise take more and cost occupancy.
 constexpr int kResidentBlocks = 4096 / kThreads / (kUnroll > 4 ? kUnroll : 4);
 
-// The rows that fit in 4 KB and in 32 KB of kernel arguments. The small one launches faster.
-constexpr int kSmallBatch = 160, kLargeBatch = 1360;
+// The rows that fit in 4 KB and in 32 KB of kernel arguments, with room for a kernel's others. The
+// small batch launches faster.
+template <class AnyRow>
+constexpr int kSmallBatchOf = 3840 / sizeof(AnyRow);
+template <class AnyRow>
+constexpr int kLargeBatchOf = 32640 / sizeof(AnyRow);
+constexpr int kSmallBatch = kSmallBatchOf<Row>, kLargeBatch = kLargeBatchOf<Row>;
 
-template <int Capacity>
+template <int Capacity, class AnyRow = Row>
 struct Batch {
   int count;
   int first_row;  // of the whole table
   uint32_t first_chunk, end_chunk;
-  Row rows[Capacity];
+  AnyRow rows[Capacity];
 };
 
 // Every launch goes through here, and the tests put a host version in its place.
@@ -60,26 +65,39 @@ inline uint32_t grid_for(uint32_t chunks) {
   return std::min<uint32_t>(chunks, multiprocessors * kBlocksPerSm);
 }
 
-template <int Capacity, class... Arguments>
-void launch_batch(void (*kernel)(Batch<Capacity>, Arguments...), Rows table, int first,
-                  cudaStream_t stream, const Arguments&... arguments) {
-  const Row* rows = table.rows + first;
+template <int Capacity, class AnyRow>
+Batch<Capacity, AnyRow> batch_from(RowsOf<AnyRow> table, int first) {
+  const AnyRow* rows = table.rows + first;
   const int count = std::min(Capacity, table.count - first);
-  Batch<Capacity> batch{count, first, rows[0].first_chunk, rows[count - 1].end_chunk(), {}};
+  Batch<Capacity, AnyRow> batch{count, first, rows[0].first_chunk, rows[count - 1].end_chunk(), {}};
   std::copy_n(rows, count, batch.rows);
-  launch(kernel, grid_for(batch.end_chunk - batch.first_chunk), stream, batch, arguments...);
+  return batch;
 }
 
+// Calls visit(batch) with the table's rows in order. Only the last batch can be a small one.
+template <class AnyRow, class Visit>
+void for_each_batch(RowsOf<AnyRow> table, Visit visit) {
+  for (int first = 0; first < table.count; first += kLargeBatchOf<AnyRow>) {
+    if (table.count - first <= kSmallBatchOf<AnyRow>) {
+      visit(batch_from<kSmallBatchOf<AnyRow>>(table, first));
+    } else {
+      visit(batch_from<kLargeBatchOf<AnyRow>>(table, first));
+    }
+  }
+}
+
+// Launches a kernel whose blocks share out each batch's chunks.
 template <class Small, class Large, class... Arguments>
 void launch_table(Small small, Large large, Rows table, cudaStream_t stream,
                   const Arguments&... arguments) {
-  for (int first = 0; first < table.count; first += kLargeBatch) {
-    if (table.count - first <= kSmallBatch) {
-      launch_batch(small, table, first, stream, arguments...);
+  for_each_batch(table, [&](const auto& batch) {
+    const uint32_t blocks = grid_for(batch.end_chunk - batch.first_chunk);
+    if constexpr (sizeof batch == sizeof(Batch<kSmallBatch>)) {
+      launch(small, blocks, stream, batch, arguments...);
     } else {
-      launch_batch(large, table, first, stream, arguments...);
+      launch(large, blocks, stream, batch, arguments...);
     }
-  }
+  });
 }
 
 }  // namespace gradnorm::cuda

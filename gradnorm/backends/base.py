@@ -1,12 +1,12 @@
 """What a set of kernels offers. Backends validate nothing and know nothing of ranks."""
 
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from .._C import Table
+from .._C import Table, UpdateTable
 from ..tensors import move
 
 
@@ -43,6 +43,28 @@ class Norms(NamedTuple):
     rounded: Tensor | None = None  # the total once more, in fp32
 
 
+class Settings(NamedTuple):
+    """What the parameters of one group share in AdamW's step, as in csrc/update.h."""
+
+    lr: Tensor | float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    maximize: bool
+    factors: Tensor | None = None  # float64, by slot: what to multiply each gradient by
+    skipped: Tensor | None = None  # 0-d bool
+
+    @property
+    def gain1(self) -> float:
+        """The gradient's share of exp_avg."""
+        return self.beta1 - 1 if self.maximize else 1 - self.beta1
+
+    def to(self, device: torch.device) -> "Settings":
+        fields: list[Any] = [move(x, device) if isinstance(x, Tensor) else x for x in self]
+        return Settings(*fields)
+
+
 class Kernels(Protocol):
     """Every method takes a table with at least one row, and tensors on its device."""
 
@@ -62,3 +84,6 @@ class Kernels(Protocol):
 
     def fingerprint(self, table: Table, out: Tensor) -> None:
         """Add each row's fingerprint to its slot of the int64 tensor `out`."""
+
+    def update(self, table: UpdateTable, settings: Settings) -> None:
+        """Count a step of AdamW for each row and take it, unless the settings say to skip."""

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._C import Table
+from .._C import Table, UpdateTable
 from ..tensors import device_of, template
 from . import availability
-from .base import Action, Norms, Write
+from .base import Action, Norms, Settings, Write
 
 _CLIP = int(Action.CLIP)
 
@@ -37,7 +37,7 @@ class _Native:
     def module(self) -> ModuleType:
         return import_module(self.module_name)
 
-    def context(self, table: Table) -> int:
+    def context(self, table: Table | UpdateTable) -> int:
         """The CUDA stream, or the number of CPU threads."""
         raise NotImplementedError
 
@@ -71,6 +71,22 @@ class _Native:
     def fingerprint(self, table: Table, out: Tensor) -> None:
         self.module.fingerprint(table.rows(), out.data_ptr(), self.context(table))
 
+    def update(self, table: UpdateTable, settings: Settings) -> None:
+        scratch = template(device_of(table.index), torch.float64).new_empty(table.scratch_size())
+        self.module.update(
+            rows=table.rows(),
+            lr=_scalar(settings.lr),
+            beta1=settings.beta1,
+            beta2=settings.beta2,
+            eps=settings.eps,
+            weight_decay=settings.weight_decay,
+            maximize=settings.maximize,
+            factors=_address(settings.factors),
+            skipped=_address(settings.skipped),
+            scratch=scratch.data_ptr(),
+            context=self.context(table),
+        )
+
 
 class CpuKernels(_Native):
     module_name = "gradnorm._C"
@@ -78,7 +94,7 @@ class CpuKernels(_Native):
     def why_not(self, device: torch.device) -> str | None:
         return availability.why_not_cpu(device)
 
-    def context(self, table: Table) -> int:
+    def context(self, table: Table | UpdateTable) -> int:
         return torch.get_num_threads()
 
 
@@ -98,7 +114,7 @@ class CudaKernels(_Native):
     def why_not(self, device: torch.device) -> str | None:
         return availability.why_not_cuda(device)
 
-    def context(self, table: Table) -> int:
+    def context(self, table: Table | UpdateTable) -> int:
         return table.stream()
 
     measure = _on_its_device(_Native.measure)
@@ -106,3 +122,4 @@ class CudaKernels(_Native):
     apply = _on_its_device(_Native.apply)
     clip = _on_its_device(_Native.clip)
     fingerprint = _on_its_device(_Native.fingerprint)
+    update = _on_its_device(_Native.update)

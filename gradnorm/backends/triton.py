@@ -1,5 +1,6 @@
 """Launches the Triton kernels. Triton is imported only when this backend is asked for."""
 
+import math
 import struct
 from functools import cache, cached_property
 from importlib import import_module
@@ -8,15 +9,15 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from .._C import Table
+from .._C import Table, UpdateTable
 from ..tensors import device_of, template, upload
 from . import availability
-from .base import Action, Norms, Write
+from .base import Action, Norms, Settings, Write
 
 _PROGRAMS_PER_SM = 64
 
 
-def _upload(table: Table) -> Tensor:
+def _upload(table: Table | UpdateTable) -> Tensor:
     return upload(table.rows(), device_of(table.index)).view(torch.int64)
 
 
@@ -28,7 +29,7 @@ def _most_programs(index: int) -> int:
     return multiprocessors * _PROGRAMS_PER_SM
 
 
-def _grid(table: Table) -> tuple[int]:
+def _grid(table: Table | UpdateTable) -> tuple[int]:
     return (min(table.chunks, _most_programs(table.index)),)
 
 
@@ -39,6 +40,10 @@ def _bits(number: float) -> int:
 
 def _scalar(number: Tensor | float) -> Tensor | int:
     return number if isinstance(number, Tensor) else _bits(number)
+
+
+def _log_bits(beta: float) -> int:
+    return _bits(math.log(beta) if beta else -math.inf)
 
 
 class TritonKernels:
@@ -78,6 +83,39 @@ class TritonKernels:
         with torch.cuda.device(table.index):
             self.module.fingerprint_kernel[_grid(table)](
                 _upload(table), len(table), table.chunks, out, **self.module.OPTIONS
+            )
+
+    def update(self, table: UpdateTable, settings: Settings) -> None:
+        module, count = self.module, len(table)
+        skipped = None if settings.skipped is None else settings.skipped.view(torch.uint8)
+        with torch.cuda.device(table.index):
+            rows = _upload(table)
+            advanced = rows.new_empty(count * module.ADVANCED_WORDS.value, dtype=torch.float64)
+            module.advance_kernel[(math.ceil(count / module.ADVANCED_ROWS.value),)](
+                rows,
+                count,
+                advanced,
+                factors=settings.factors,
+                skipped=skipped,
+                lr=_scalar(settings.lr),
+                log_beta1=_log_bits(settings.beta1),
+                log_beta2=_log_bits(settings.beta2),
+                weight_decay=_bits(settings.weight_decay),
+                **module.OPTIONS,
+            )
+            if not table.chunks:
+                return
+            module.update_kernel[_grid(table)](
+                rows,
+                count,
+                table.chunks,
+                advanced,
+                skipped=skipped,
+                beta1=_bits(settings.beta1),
+                gain1=_bits(settings.gain1),
+                beta2=_bits(settings.beta2),
+                eps=_bits(settings.eps),
+                **module.OPTIONS,
             )
 
     def _measure(

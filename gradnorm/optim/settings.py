@@ -1,0 +1,74 @@
+"""Reads a parameter group's hyperparameters, or says which of them is not supported."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import arguments
+from ..backends.base import Settings
+
+# torch.distributed.checkpoint wants the same keys on both sides. With "fused", torch's AdamW keeps
+# the step counts that it loads from us on the parameters' device, as we do.
+TORCH_OPTIONS = {
+    "amsgrad": False,
+    "maximize": False,
+    "foreach": None,
+    "capturable": False,
+    "differentiable": False,
+    "fused": True,
+    "decoupled_weight_decay": True,
+}
+_UNSUPPORTED = {"amsgrad": True, "differentiable": True, "decoupled_weight_decay": False}
+
+
+def _on_host(value: Any, name: str) -> float:
+    number = value if type(value) is float else arguments.scalar(value, name)
+    if isinstance(number, Tensor):
+        raise ValueError(f"{name} is a tensor on {number.device}; only lr can be, so pass a number")
+    return arguments.bounded(number, name, 0)
+
+
+def settings_of(group: Mapping[str, Any]) -> Settings:
+    """Runs on every step, since schedulers and users write to the groups."""
+    for option, refused in _UNSUPPORTED.items():
+        if option in group and bool(group[option]) is refused:
+            raise ValueError(
+                f"gradnorm's AdamW does not support {option}={refused}; use torch.optim for that"
+            )
+    try:
+        first, second = group["betas"]
+    except (TypeError, ValueError):
+        raise ValueError(f"betas must be two numbers, not {group['betas']!r}") from None
+    beta1, beta2 = _on_host(first, "betas[0]"), _on_host(second, "betas[1]")
+    if max(beta1, beta2) >= 1:
+        raise ValueError(f"betas must be below 1, not {(beta1, beta2)}")
+    lr = group["lr"]
+    if isinstance(lr, Tensor) and lr.is_cpu and is_capturing():
+        raise ValueError("a CUDA graph cannot follow an lr on the CPU; put it on the GPU")
+    return Settings(
+        lr=arguments.scalar(lr, "lr"),
+        beta1=beta1,
+        beta2=beta2,
+        eps=_on_host(group["eps"], "eps"),
+        weight_decay=_on_host(group["weight_decay"], "weight_decay"),
+        maximize=bool(group.get("maximize")),
+    )
+
+
+def cleaned(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A new group's hyperparameters as numbers, which schedulers need. A tensor lr stays itself."""
+    settings = settings_of(group)
+    if isinstance(settings.lr, float):
+        arguments.bounded(settings.lr, "lr", 0)
+    return {
+        "lr": group["lr"] if isinstance(group["lr"], Tensor) else settings.lr,
+        "betas": (settings.beta1, settings.beta2),
+        "eps": settings.eps,
+        "weight_decay": settings.weight_decay,
+    }
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,244 @@
+"""The update kernels against float64, on every backend."""
+
+import math
+from unittest import mock
+
+import oracle
+import pytest
+import torch
+from adamw_oracle import no_step, one_step, parameters_like
+from torch import nn
+
+import gradnorm
+from gradnorm import _C
+from gradnorm.backends import torch_update
+from gradnorm.optim import AdamW
+from gradnorm.stages.update import PendingClip
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float64]
+CHUNK = _C.CHUNK_ELEMENTS
+SIZES = [0, 1, 3, 4, 7, 8, 17, 0, 0, 33, 1023, 1028, CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK + 8, 0]
+
+
+def pending(device, factors, parameters=None, skipped=False):
+    return PendingClip(
+        torch.tensor(factors, dtype=torch.float64, device=device),
+        parameters and {id(p): slot for slot, p in enumerate(parameters)},
+        torch.tensor(skipped, device=device),
+    )
+
+
+@pytest.fixture
+def kernels_only(target):
+    """Fails if a backend with kernels leaves anything to plain torch."""
+    with mock.patch.object(torch_update, "update", wraps=torch_update.update) as fallback:
+        yield
+    assert fallback.called == target.startswith("torch")
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_size(device, dtype, kernels_only):
+    parameters = parameters_like(*(oracle.randn(size, dtype, device) for size in SIZES))
+    optimizer = AdamW(parameters, lr=0.1, betas=(0.8, 0.99), eps=0.01, weight_decay=0.5)
+    for _ in range(2):
+        with one_step(optimizer):
+            optimizer.step()
+        for parameter in parameters:
+            parameter.grad.normal_()
+
+
+@pytest.mark.parametrize("shifted", ["data", "grad", "exp_avg", "exp_avg_sq"])
+def test_any_one_tensor_may_be_misaligned(device, shifted, kernels_only):
+    parameters = parameters_like(*(oracle.randn(64, dtype, device) for dtype in DTYPES))
+    optimizer = AdamW(parameters)
+    optimizer.step()
+    buffers = [torch.full((80,), 7, dtype=dtype, device=device) for dtype in DTYPES]
+    for parameter, buffer in zip(parameters, buffers):
+        if shifted in (state := optimizer.state[parameter]):
+            state[shifted] = buffer[1:65].copy_(state[shifted])
+        else:
+            setattr(parameter, shifted, buffer[1:65].copy_(getattr(parameter, shifted)))
+    with one_step(optimizer):
+        optimizer.step()
+    assert all(buffer[0] == 7 and (buffer[65:] == 7).all() for buffer in buffers)
+
+
+@pytest.mark.parametrize(
+    "group",
+    [
+        {"betas": (0.0, 0.0), "eps": 0.0},
+        {"lr": 0.0, "weight_decay": 0.0},
+        {"maximize": True},
+        {"lr": torch.tensor(0.25)},
+        {"lr": torch.tensor([0.1], dtype=torch.float64)},
+    ],
+    ids=str,
+)
+def test_groups_have_their_own_settings(device, group):
+    parameters = parameters_like(*(oracle.randn(40, dtype, device) for dtype in DTYPES * 2))
+    group = {k: v.to(device) if isinstance(v, torch.Tensor) else v for k, v in group.items()}
+    optimizer = AdamW([{"params": parameters[:3]}, {"params": parameters[3:]} | group])
+    for _ in range(2):
+        with one_step(optimizer):
+            optimizer.step()
+
+
+def test_each_parameter_counts_its_own_steps(device):
+    parameters = parameters_like(*torch.randn(3, 9, device=device))
+    optimizer = AdamW(parameters, lr=0.1)
+    gradient, parameters[1].grad = parameters[1].grad, None
+    optimizer.step()
+    assert parameters[1] not in optimizer.state
+    parameters[1].grad = gradient
+    optimizer.state[parameters[2]]["step"].fill_(100_000)
+    with one_step(optimizer):
+        optimizer.step()
+    assert [optimizer.state[p]["step"] for p in parameters] == [2, 1, 100_001]
+
+
+def test_only_empty_parameters(device):
+    optimizer = AdamW(parameters_like(torch.empty(0, 3, device=device)))
+    with one_step(optimizer):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("count", [61, 530])
+def test_more_rows_than_a_launch_takes(device, target, count):
+    # The interpreter is slow on each chunk, and an empty parameter has a row but no chunk.
+    sizes = [3 * ("interpreter" not in target or i % 20 == 0) for i in range(count)]
+    parameters = parameters_like(*(torch.randn(size, device=device) for size in sizes))
+    optimizer = AdamW(parameters)
+    with one_step(optimizer):
+        optimizer.step()
+
+
+def test_one_factor_and_a_factor_each(device, kernels_only):
+    parameters = parameters_like(*(oracle.randn(50, dtype, device) for dtype in DTYPES))
+    optimizer = AdamW(parameters[::-1], lr=0.1, eps=0.1)
+    optimizer.pending_clip = pending(device, 0.3)
+    with one_step(optimizer, 0.3):
+        optimizer.step()
+    factors = dict(zip(parameters, [0.5, 0.0, 1e-3]))
+    optimizer.pending_clip = pending(device, list(factors.values()), parameters)
+    with one_step(optimizer, factors.get):
+        optimizer.step()
+    with one_step(optimizer):  # a clip is for one step
+        optimizer.step()
+
+
+def test_a_factor_below_the_range_of_fp32(device):
+    optimizer = AdamW(parameters_like(torch.randn(20, device=device) * 1e37), eps=1e-12)
+    optimizer.pending_clip = pending(device, 1e-46)
+    with one_step(optimizer, 1e-46):
+        optimizer.step()
+
+
+def test_a_skipped_step_changes_nothing(device):
+    parameters = parameters_like(*(oracle.randn(50, dtype, device) for dtype in DTYPES))
+    optimizer = AdamW(parameters)
+    for _ in range(2):
+        for parameter in parameters:
+            parameter.grad[3] = math.nan
+        optimizer.pending_clip = pending(device, math.nan, skipped=True)
+        with no_step(optimizer):
+            optimizer.step()
+        for parameter in parameters:
+            parameter.grad[3] = 1
+        with one_step(optimizer):
+            optimizer.step()
+
+
+def test_nan_stays_in_its_element_and_a_mask_stays_infinite(device):
+    parameters = parameters_like(*(torch.ones(9, dtype=dtype, device=device) for dtype in DTYPES))
+    for parameter in parameters:
+        parameter.grad[2], parameter.data[5] = math.nan, -math.inf
+    AdamW(parameters).step()
+    for parameter in parameters:
+        assert parameter.isnan().nonzero().tolist() == [[2]]
+        assert parameter[5] == -math.inf
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_models_weights_are_written(device, dtype, kernels_only):
+    buffer = torch.full((80,), 7, dtype=dtype, device=device)
+    weights = [oracle.randn(size, dtype, device) for size in (1, 7, 36, CHUNK + 21)]
+    model = nn.ParameterList([*weights, buffer[1:65], torch.randn(5, device=device)])
+    masters = gradnorm.MasterGrads(model)
+    optimizer = AdamW(masters.parameters(), lr=0.1)
+    sum((weight * torch.randn_like(weight)).sum() for weight in model).backward()
+    masters_before = list(masters.parameters())
+    with mock.patch.object(torch, "_foreach_copy_") as copy, one_step(optimizer):
+        optimizer.step()
+    assert not copy.called
+    for weight, master in zip(model, masters_before):
+        assert oracle.same_bits(weight, master.to(weight.dtype))
+    assert buffer[0] == 7 and (buffer[65:] == 7).all()
+    optimizer.pending_clip = pending(device, 1.0, skipped=True)
+    with no_step(optimizer, *model):
+        optimizer.step()
+
+
+def test_dense_layouts(device, kernels_only):
+    image = torch.randn(2, 3, 4, 5, device=device).to(memory_format=torch.channels_last)
+    scalar = torch.randn((), device=device)
+    optimizer = AdamW(parameters_like(image, torch.randn(6, 7, device=device).T, scalar))
+    with one_step(optimizer):
+        optimizer.step()
+
+
+def test_what_no_kernel_takes(device):
+    class Tagged(nn.Parameter):
+        pass
+
+    def randn(*shape):
+        return torch.randn(shape, device=device)
+
+    cases = [
+        (nn.Parameter(randn(6, 6)), randn(6, 6).T),
+        (nn.Parameter(randn(300, 500)[:, ::2]), randn(300, 250)),
+        (nn.Parameter(randn(4, 3)), randn(3).expand(4, 3)),
+        (nn.Parameter(randn()), torch.complex(randn(), randn()).conj().imag),
+        (Tagged(randn(5)), randn(5)),
+        (nn.Parameter(randn(5).bfloat16()), randn(5)),
+        (nn.Parameter(randn(5)), randn(5)),
+    ]
+    for parameter, gradient in cases:
+        parameter.grad_dtype, parameter.grad = gradient.dtype, gradient
+    optimizer = AdamW([parameter for parameter, _ in cases], lr=0.1)
+    for _ in range(2):
+        optimizer.pending_clip = pending(device, 0.5)
+        with one_step(optimizer, 0.5):
+            optimizer.step()
+
+
+def test_plain_torch_skips_without_reading_the_flag(monkeypatch):
+    monkeypatch.setenv("GRADNORM_BACKEND", "torch")
+    monkeypatch.setattr(torch_update, "is_readable", lambda _: False)  # as on a GPU
+    test_a_skipped_step_changes_nothing("cpu")
+    test_one_factor_and_a_factor_each("cpu", None)
+
+
+def test_parameters_that_share_memory_are_stepped_in_turn(device):
+    memory = torch.zeros(3 * CHUNK, device=device)
+    parameters = [nn.Parameter(memory[: 2 * CHUNK]), nn.Parameter(memory[CHUNK:])]
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    with mock.patch.object(torch_update, "update", wraps=torch_update.update) as fallback:
+        AdamW(parameters, lr=1.0, weight_decay=0.0).step()
+    assert any(call.args[0] is parameters[1] for call in fallback.call_args_list)
+    expected = torch.tensor([-1.0, -2.0, -1.0]).repeat_interleave(CHUNK)
+    torch.testing.assert_close(memory.cpu(), expected, rtol=1e-6, atol=0)
+
+
+def test_threads_do_not_change_the_result():
+    results, before = [], torch.get_num_threads()
+    try:
+        for threads in 1, 3:
+            torch.set_num_threads(threads)
+            torch.manual_seed(0)
+            parameters = parameters_like(*(torch.randn(size) for size in SIZES * 3))
+            AdamW(parameters).step()
+            results.append(torch.cat(parameters))
+    finally:
+        torch.set_num_threads(before)
+    assert oracle.same_bits(*results)
