@@ -15,9 +15,9 @@ TEST_PACKAGES := hypothesis numpy pybind11 pytest pytest-timeout pytest-xdist se
 DEBIAN_PACKAGES := clang-14 clang-16 g++-aarch64-linux-gnu qemu-user
 unexport PYTHONDONTWRITEBYTECODE  # or every process would compile torch afresh
 
-KERNEL_TESTS := $(addprefix $(TESTS)/test_,measure.py apply.py fingerprint.py)
+KERNEL_TESTS := $(addprefix $(TESTS)/test_,measure.py apply.py fingerprint.py statistics.py)
 CORE_TESTS := $(KERNEL_TESTS) $(addprefix $(TESTS)/test_,functional.py clipper.py policies.py \
-	master.py checks.py compile.py dtensor.py)
+	master.py checks.py compile.py dtensor.py backends.py)
 # One instruction set, a few tests of Triton, and none of the long ones about arithmetic alone.
 CORE_SELECTION := not (shim or avx or interpreter or unforeseeable or beyond_32_bits) \
 	or interpreter and (worked_example or clips_mixed_dtypes)
@@ -28,7 +28,7 @@ install = $(1) -m pip install -q --no-deps --no-cache-dir --root-user-action=ign
 	--upgrade --target $(SITE) $(2) $(SDIST)
 # $(call in_site,PYTHON) runs there, so that nothing is imported from the checkout.
 in_site = cd $(SITE) && PYTHONPATH=$(SITE) OMP_NUM_THREADS=1 $(1)
-PYTEST := -m pytest -q -p no:cacheprovider --tb=short -m 'not gpu and not build'
+PYTEST := -m pytest -q -p no:cacheprovider --tb=short -m 'not (gpu or build or nvcc)'
 
 NVCC_PARTS := test-builds-nvcc-12.1 test-builds-nvcc-12.9
 CLANG_PARTS := test-builds-clang-14 test-builds-clang-16
