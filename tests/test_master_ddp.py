@@ -1,6 +1,9 @@
 """MasterGrads under DistributedDataParallel and tensor parallelism."""
 
 import contextlib
+import copy
+from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -110,3 +113,82 @@ def test_a_gradient_penalty_is_averaged_too(ranks):
     (slope,) = torch.autograd.grad(ddp(x).sum(), x, create_graph=True)
     slope.square().sum().backward()
     assert_same_everywhere([parameter.grad.tolist() for parameter in masters.parameters()])
+
+
+class Uneven(nn.Module):
+    """Runs the layers that it is told to, each in a reentrant checkpoint."""
+
+    def __init__(self, device):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(4))
+        self.to(device, torch.bfloat16)
+
+    def forward(self, path, seed, boxed=False):
+        x = torch.randn(4, 8, generator=torch.Generator().manual_seed(seed))
+        x = x.to(self.layers[0].weight).requires_grad_() * 1
+        for at in path:
+            x = checkpoint(self.layers[at], x, use_reentrant=True)
+        loss = x.float().square().mean()
+        return SimpleNamespace(loss=loss) if boxed else loss
+
+
+def assert_averaged(ranks, ddp, single, paths, boxed=False, extra=lambda: 0):
+    ddp.zero_grad(), single.zero_grad()
+    output = ddp(paths[ranks.rank], ranks.rank, boxed)
+    ((output.loss if boxed else output) + extra()).backward()
+    for rank in range(ranks.world):
+        single(paths[rank], rank).backward()
+    for ours, theirs in zip(ddp.parameters(), single.parameters()):
+        expected = None if theirs.grad is None else theirs.grad / ranks.world
+        torch.testing.assert_close(ours.grad, expected, rtol=1e-6, atol=1e-7)
+    assert_same_everywhere([p.grad is None or p.grad.tolist() for p in ddp.parameters()])
+
+
+def uneven(ranks, **settings):
+    ddp = DistributedDataParallel(Uneven(ranks.device), bucket_cap_mb=2e-4, **settings)
+    MasterGrads(single := Uneven(ranks.device))
+    return ddp, MasterGrads(ddp), single
+
+
+@on(2)
+@pytest.mark.parametrize("find_unused", [False, True])
+@pytest.mark.parametrize("boxed", [False, True])
+def test_ranks_that_use_different_parameters_get_the_same_mean(ranks, find_unused, boxed):
+    ddp, _, single = uneven(ranks, find_unused_parameters=find_unused)
+    paths = [[0, 1, 2, 3], [0, 1, 2, 2, 3], [0, 2, 2], [3, 0, 1, 2, 3], [3, 3], [1]]
+    for pair in product(paths if boxed else [*paths, []], repeat=2):
+        assert_averaged(ranks, ddp, single, pair, boxed)
+
+
+@on(2)
+def test_a_loss_on_the_masters_does_not_end_the_reduction_early(ranks):
+    ddp, masters, single = uneven(ranks)
+    for boxed in (False, True):
+        penalty = lambda: sum(0 * p.sum() for p in masters.parameters())  # noqa: E731
+        assert_averaged(ranks, ddp, single, [range(4)] * 2, boxed, extra=penalty)
+
+
+@on(2)
+def test_a_layer_that_is_unfrozen_later_is_averaged_in_fp32(ranks):
+    model, single = Uneven(ranks.device), Uneven(ranks.device)
+    MasterGrads(single)
+    model.layers[1].requires_grad_(False)
+    MasterGrads(ddp := DistributedDataParallel(model, bucket_cap_mb=2e-4))
+    ddp(range(4), 0).backward()
+    model.requires_grad_()
+    assert_averaged(ranks, ddp, single, [range(4)] * 2)
+
+
+@on(2)
+def test_ddp_is_copied_wrapped_again_and_given_back(ranks):
+    ddp, masters, single = uneven(ranks)
+    paths = [range(4)] * 2
+    assert_averaged(ranks, copy.deepcopy((ddp, masters))[0], single, paths)
+    ddp(range(4), 0)  # no backward pass follows
+    assert_averaged(ranks, DistributedDataParallel(ddp.module), single, paths)
+    ddp, masters, _ = uneven(ranks)
+    masters.remove()
+    ddp(range(4), ranks.rank).backward()
+    assert all(parameter.grad.dtype is torch.bfloat16 for parameter in ddp.parameters())
+    assert_same_everywhere([parameter.grad.tolist() for parameter in ddp.parameters()])

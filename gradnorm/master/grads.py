@@ -1,195 +1,303 @@
-"""Pairs each half-precision parameter with an fp32 weight, and keeps the two in step."""
+"""Gives each trainable half-precision parameter of a model an fp32 master."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from .. import checkpoint
 from ..distributed.topology import Group
-from ..tensors import stepped_parameters, unwrapped
-from .reducer import around_accumulation, take_over
+from .modules import ModuleHooks, watched_by_module
+from .reducer import Reducer, give_back, require_plain, take_over
+from .steps import watch_optimizers
+from .weight import (
+    Master,
+    by_model_weight,
+    copy_to_model,
+    end_step,
+    link,
+    master_types,
+    reconcile,
+    unlink,
+)
 
-_by_model: WeakKeyDictionary[nn.Module, "MasterGrads"] = WeakKeyDictionary()
-
-
-class _Pair:
-    """The two share one fp32 gradient, so that zero_grad() works on model or optimizer."""
-
-    def __init__(self, half: nn.Parameter) -> None:
-        self.half, self.master = half, nn.Parameter(half.detach().float())
-        earlier, half.grad = half.grad, None
-        half.grad_dtype = torch.float32  # autograd now converts a gradient before it adds it
-        self.shared = half.grad = self.master.grad = None if earlier is None else earlier.float()
-        # Loaders write through `.data`, which no version shows, so the first use compares values.
-        self.versions = -1, self.master._version
-
-    def note_versions(self) -> None:
-        self.versions = self.half._version, self.master._version
-
-    def share_gradient(self, _: object = None) -> None:
-        if self.half.grad is not self.shared:
-            self.shared = self.master.grad = self.half.grad
-        elif self.master.grad is not self.shared:
-            self.shared = self.half.grad = self.master.grad
-
-    def share_weight(self) -> None:
-        """Follow a change made outside a step, such as load_state_dict() on the model."""
-        if (self.half._version, self.master._version) == self.versions:
-            return
-        with torch.no_grad():
-            if self.half._version == self.versions[0]:
-                self.half.copy_(self.master)
-            else:  # where the two still agree, the master has more digits
-                agree = self.master.to(self.half.dtype) == self.half
-                self.master.copy_(torch.where(agree, self.master, self.half))
-        self.note_versions()
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
+_live: "WeakValueDictionary[int, MasterGrads]" = WeakValueDictionary()
 
 
 class MasterGrads:
-    """Gives a model's fp16 and bf16 parameters fp32 gradients and fp32 weights.
+    """Gives a model's fp16 and bf16 parameters fp32 gradients and fp32 weights, the masters.
 
     Give `parameters()` to the optimizer. Gradients accumulate and are all-reduced in fp32, and
-    the model's weights are refreshed after each step. Construct it once the model has its device,
-    its dtype and its frozen parameters.
+    the model's weights are refreshed after each step. A master and its parameter have one `.grad`
+    between them, so it can be read, assigned or cleared through either. The model keeps its
+    MasterGrads alive, until `remove()`.
+
+    Args:
+        model: a module that has its dtype and is not on the meta device. It may be wrapped in
+            DistributedDataParallel before or after, but not in FSDP.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1, bias=False).bfloat16()
+        >>> masters = gradnorm.MasterGrads(model)
+        >>> optimizer = torch.optim.AdamW(masters.parameters())
+        >>> for _ in range(300):  # a bf16 sum would stop at 256
+        ...     model(torch.ones(2).bfloat16()).backward()
+        >>> model.weight.grad
+        tensor([[300., 300.]])
+        >>> optimizer.step()
     """
+
+    _model: nn.Module
 
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"MasterGrads takes a module, not {type(model).__name__}")
-        wrapped = _wrappers_in(model)
-        inner = wrapped[0].module if wrapped else model
-        if inner in _by_model:
-            raise ValueError("this model already has MasterGrads; use the same one")
+        if any(_inner(other._model) is _inner(model) for other in _live.values()):
+            raise ValueError(
+                "this model already has MasterGrads; use the same one, whose parameters() "
+                "include any that were unfrozen or added since"
+            )
         if has_flat_shards(model) or any(hasattr(m, "_get_fsdp_state") for m in model.modules()):
             raise ValueError(
                 "FSDP keeps fp32 weights itself; use its mixed-precision policy instead"
             )
-        trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        if any(p.is_meta for p in trainable.values()):
+        if any(p.is_meta and p.requires_grad for p in model.parameters()):
             raise ValueError(
                 "the model is on the meta device; construct MasterGrads once it is loaded"
             )
-        for ddp in wrapped:
-            take_over(ddp, self._set_grad)
-        self._pairs = {
-            name: _Pair(p)
-            for name, p in trainable.items()
-            if p.dtype in (torch.float16, torch.bfloat16)
-        }
-        self._named = trainable | {name: pair.master for name, pair in self._pairs.items()}
-        # A checkpoint's names do not depend on DDP's prefix.
-        unwrapped = {id(p): name for name, p in inner.named_parameters()}
-        self._saved = {
-            unwrapped.get(id(pair.half), name): pair for name, pair in self._pairs.items()
-        }
-        self._by_half = {id(pair.half): pair for pair in self._pairs.values()}
-        self._group, self._backward = data_parallel_group(model), -1
-        for pair in self._pairs.values():
-            around_accumulation(inner, pair.half, self._before_accumulating, pair.share_gradient)
-        _by_model[inner] = self
-        inner.register_forward_pre_hook(_before_forward)
-        _watch_optimizers()
+        for ddp in _wrappers_in(model):
+            require_plain(ddp)
+        self._model, self._removed = model, False
+        self._named: dict[str, nn.Parameter] = {}
+        self._masters: list[Master] = []
+        self._hooks: list[ModuleHooks] = []
+        self._ddps: WeakSet[DistributedDataParallel] = WeakSet()  # seen to run the model
+        self._read_model()
+        self._first_names = set(self._by_saved_name())
+        for ddp in _wrappers_in(model):
+            self._under_ddp(ddp)
+        _live[id(self)] = self
+        watch_optimizers()
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """The trainable parameters, with an fp32 weight in place of each half-precision one."""
-        self._share_gradients()
+        """The trainable parameters, with its master in place of each half-precision one.
+
+        Each call reads the model again. A parameter that was unfrozen or added gets a master
+        now, and one that was frozen since keeps its place.
+
+        Returns:
+            Pairs of the name in the model and the parameter for the optimizer.
+        """
+        self.refresh()
         return iter(self._named.items())
 
     def parameters(self) -> Iterator[nn.Parameter]:
+        """What to give the optimizer.
+
+        Returns:
+            The parameters of `named_parameters()`, without their names.
+        """
         return (parameter for _, parameter in self.named_parameters())
 
     def zero_grad(self) -> None:
-        """Free the gradients now. The model's and the optimizer's zero_grad() work too."""
-        for parameter in self.parameters():
-            parameter.grad = None
-        self._share_gradients()
+        """Free the gradients, as the model's and the optimizer's zero_grad() do too."""
+        self._model.zero_grad()
+
+    def refresh(self) -> None:
+        """Give new parameters their masters, and pass on what was written to masters or model.
+
+        Running, saving or stepping the model passes writes on by itself. Call this before you
+        read the model's parameters directly, or run a compiled copy of it, after such a write.
+
+        Raises:
+            RuntimeError: a master and its parameter were both written, with different values.
+        """
+        self._read_model()
+        reconcile(self._masters)
 
     def state_dict(self) -> dict[str, Any]:
-        """The fp32 weights, which hold digits that the model's own state_dict lacks."""
-        for pair in self._pairs.values():
-            pair.share_weight()
-        weights = {name: pair.master.detach() for name, pair in self._saved.items()}
+        """The fp32 weights, which hold digits that the model's own state_dict lacks.
+
+        Returns:
+            A dict of format version 1. Its "weights" are the masters themselves, not copies, by
+            their names inside any DistributedDataParallel.
+        """
+        self.refresh()
+        weights = {name: master.detach() for name, master in self._by_saved_name().items()}
         return checkpoint.stamped("MasterGrads", weights=weights)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Load the fp32 weights and refresh the model from them."""
-        checkpoint.require_like(state_dict, self.state_dict())
-        for name, pair in self._saved.items():
-            pair.master.detach().copy_(state_dict["weights"][name])
-            pair.share_weight()
+        """Load the fp32 weights and refresh the model from them.
 
-    def _share_gradients(self) -> None:
-        for pair in self._pairs.values():
-            pair.share_gradient()
+        Args:
+            state_dict: from `state_dict()`. Unfreeze what was unfrozen when it was saved first.
+                It may lack parameters that were unfrozen or added later; they stay as they are.
 
-    def _counterparts(self, named: Mapping[str, Tensor]) -> dict[str, Tensor | None]:
-        """For a half-precision parameter its master, and the reverse."""
-        other: dict[int, Tensor] = {}
-        for pair in self._pairs.values():
-            other |= {id(pair.half): pair.master, id(pair.master): pair.half}
-        return {name: other.get(id(tensor)) for name, tensor in named.items()}
+        Raises:
+            ValueError: it does not fit, and nothing was loaded.
+        """
+        self._read_model()
+        saved = state_dict.get("weights") if isinstance(state_dict, Mapping) else None
+        masters = {
+            name: master
+            for name, master in self._by_saved_name().items()
+            if name in self._first_names or (isinstance(saved, Mapping) and name in saved)
+        }
+        checkpoint.require_like(state_dict, checkpoint.stamped("MasterGrads", weights=masters))
+        if any(weight.is_meta for weight in state_dict["weights"].values()):
+            raise ValueError("cannot load this MasterGrads state: it is on the meta device")
+        for name, master in masters.items():
+            master.detach().copy_(state_dict["weights"][name])
+        copy_to_model(list(masters.values()))
+        end_step(list(masters.values()))
 
-    def _set_grad(self, parameter: nn.Parameter, gradient: Tensor | None) -> None:
-        parameter.grad = gradient
-        if pair := self._by_half.get(id(parameter)):
-            pair.share_gradient()
+    def remove(self) -> None:
+        """Leave an ordinary half-precision model, as torch.export and torch.jit.script need.
 
-    def _before_accumulating(self, _: Tensor) -> None:
-        # Once a backward pass, and for all: an unused parameter must lose its old gradient too.
-        if (backward := torch._C._current_graph_task_id()) != self._backward:
-            self._backward = backward
-            self._share_gradients()
+        The model keeps the latest weights, its gradients are rounded to its dtype, and DDP gets
+        its own reducer back. This object and an optimizer of its masters raise from then on.
+        """
+        if self._removed:
+            return
+        reconcile(self._masters)
+        for hooks in self._hooks:
+            hooks.remove()
+        for master in self._masters:
+            if not master.removed:
+                unlink(master)
+        for ddp in self._ddps:
+            if not any(id(parameter) in by_model_weight for parameter in ddp.parameters()):
+                give_back(ddp)
+        self._named, self._masters, self._hooks = {}, [], []
+        self._removed = True
+        del _live[id(self)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        watched = [hooks.watched for hooks in self._hooks]
+        return vars(self) | {"_ddps": None, "watched": watched}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The model may not be complete yet, since it can hold this object."""
+        if "_pairs" in state:
+            state = _from_first_release(state)
+        for hooks, watched in zip(state["_hooks"], state.pop("watched")):
+            hooks.watched, hooks.all_masters = watched, state["_masters"]
+            hooks.under_ddp = self._under_ddp
+        vars(self).update(state, _ddps=WeakSet())
+        if not self._removed:
+            _live[id(self)] = self
+        watch_optimizers()
+
+    def _read_model(self) -> None:
+        if self._removed:
+            raise RuntimeError("this MasterGrads was removed; construct a new one")
+        known = set(map(id, self._named.values()))
+        named: dict[str, Any] = {}
+        for name, parameter in self._model.named_parameters():
+            master = by_model_weight.get(id(parameter))
+            if master is None and parameter.requires_grad and parameter.dtype in _HALF_DTYPES:
+                with torch.inference_mode(False):
+                    master = link(parameter, parameter.detach().float())
+            if master is not None:
+                named[name] = master
+            elif parameter.requires_grad or id(parameter) in known:
+                named[name] = parameter
+        if self._hooks and _ids(named) == _ids(self._named):
+            return
+        self._named = named
+        self._masters = [p for p in named.values() if type(p) in master_types]
+        for hooks in self._hooks:
+            hooks.remove()
+        self._hooks = []
+        for module, watched in watched_by_module(self._model).items():
+            self._hooks.append(hooks := ModuleHooks(module))
+            hooks.watched, hooks.all_masters = watched, self._masters
+            hooks.under_ddp = self._under_ddp
+        for reducer in self._reducers():
+            reducer.read_parameters()
+
+    def _reducers(self) -> list[Reducer]:
+        return [ddp.reducer for ddp in self._ddps if isinstance(ddp.reducer, Reducer)]
+
+    def _by_saved_name(self) -> dict[str, Master]:
+        """A checkpoint's names do not depend on DDP's prefix."""
+        inside = {id(p): name for name, p in _inner(self._model).named_parameters()}
+        outside = {id(master): name for name, master in self._named.items()}
+        return {inside.get(id(m.model_weight), outside[id(m)]): m for m in self._masters}
+
+    def _under_ddp(self, ddp: DistributedDataParallel) -> None:
+        if ddp in self._ddps:
+            return
+        if not set(ddp.modules()).isdisjoint(self._model.modules()):
+            for reducer in self._reducers():
+                reducer.disarm()
+            take_over(ddp, on_change=self._read_model)
+        self._ddps.add(ddp)
 
 
-def share_gradients(masters: MasterGrads) -> None:
-    """Lets the model see a zero_grad() of the optimizer, and the reverse."""
-    masters._share_gradients()
+def _ids(named: Mapping[str, Tensor]) -> list[tuple[str, int]]:
+    return [(name, id(tensor)) for name, tensor in named.items()]
 
 
 def counterparts(masters: MasterGrads, named: Mapping[str, Tensor]) -> dict[str, Tensor | None]:
     """For a half-precision parameter its master, and the reverse."""
-    return masters._counterparts(named)
+    other: dict[int, Tensor] = {}
+    for master in masters._masters:
+        other |= {id(master.model_weight): master, id(master): master.model_weight}
+    return {name: other.get(id(tensor)) for name, tensor in named.items()}
+
+
+def share_gradients(masters: MasterGrads) -> None:
+    """A master reads its parameter's gradient, so the two never differ."""
 
 
 def owners_of(parameters: Iterable[Tensor]) -> list[MasterGrads]:
     """The MasterGrads that hold any of these, as a half-precision parameter or as a master."""
     wanted = set(map(id, parameters))
     return [
-        masters
-        for masters in _by_model.values()
-        if any(id(p.half) in wanted or id(p.master) in wanted for p in masters._pairs.values())
+        owner
+        for owner in _live.values()
+        if any(id(m) in wanted or id(m.model_weight) in wanted for m in owner._masters)
     ]
 
 
-def model_weights(tensors: Iterable[Tensor]) -> list[Tensor | None]:
+def model_weights(tensors: Iterable[Any]) -> list[Tensor | None]:
     """For each tensor, the half-precision parameter whose master it is, or None."""
-    halves = {id(p.master): p.half for each in _by_model.values() for p in each._pairs.values()}
-    return [halves.get(id(tensor)) for tensor in tensors]
+    return [t.model_weight if type(t) in master_types and not t.removed else None for t in tensors]
 
 
 def masters_of(model: Any) -> MasterGrads | None:
-    """The MasterGrads of a module, under any wrappers."""
+    """Finds the MasterGrads of a model.
+
+    Args:
+        model: a module under any wrappers, or a MasterGrads.
+
+    Returns:
+        The MasterGrads, or None if it has none.
+    """
     if isinstance(model, MasterGrads):
         return model
-    modules = model.modules() if _by_model and isinstance(model, nn.Module) else ()
-    return next((_by_model[module] for module in modules if module in _by_model), None)
+    if not _live or not isinstance(model, nn.Module):
+        return None
+    owners = {id(hooks.module): owner for owner in _live.values() for hooks in owner._hooks}
+    return next((owners[id(m)] for m in model.modules() if id(m) in owners), None)
 
 
 def data_parallel_group(model: Any) -> Group:
-    """The group of the DDP in a module, or of the one that MasterGrads was given."""
-    if isinstance(model, MasterGrads):
-        return model._group
-    return next((ddp.process_group for ddp in _wrappers_in(model)), None)
+    """Finds the ranks that hold replicas of a model.
+
+    Args:
+        model: a module, or a MasterGrads.
+
+    Returns:
+        The process group of the DistributedDataParallel in it, or None if there is none.
+    """
+    module = model._model if isinstance(model, MasterGrads) else model
+    return next((ddp.process_group for ddp in _wrappers_in(module)), None)
 
 
 def has_flat_shards(model: nn.Module) -> bool:
@@ -202,40 +310,33 @@ def _wrappers_in(model: Any) -> list[DistributedDataParallel]:
     return [module for module in modules if isinstance(module, DistributedDataParallel)]
 
 
+def _inner(model: nn.Module) -> nn.Module:
+    return next((ddp.module for ddp in _wrappers_in(model)), model)
+
+
+# Pickles of release 0.1.0 name the function and the class below.
+
+
 def _before_forward(model: nn.Module, _: object) -> None:
-    """Holds no state, so that a copy of the model is an ordinary model."""
-    if torch.compiler.is_compiling() or (masters := _by_model.get(model)) is None:
-        return
-    if (ddp := DistributedDataParallel._get_active_ddp_module()) is not None:
-        take_over(ddp, masters._set_grad)  # the model was wrapped after MasterGrads was constructed
-    for pair in masters._pairs.values():
-        pair.share_gradient()
-        pair.share_weight()
+    """A hook that did nothing in a copy of a model."""
 
 
-def _around_step(before: bool, optimizer: Optimizer, *_: object) -> None:
-    if not _by_model:
-        return
-    stepped = set(map(id, stepped_parameters([optimizer])))
-    pairs = [
-        p
-        for masters in _by_model.values()
-        for p in masters._pairs.values()
-        if id(p.master) in stepped
-    ]
-    if not before and pairs and not getattr(optimizer, "writes_model_weights", False):
-        with torch.no_grad():
-            halves, weights = [pair.half for pair in pairs], [pair.master for pair in pairs]
-            torch._foreach_copy_(unwrapped(halves), unwrapped(weights))
-    for pair in pairs:
-        if before:
-            pair.share_gradient()
-            pair.share_weight()
-        else:
-            pair.note_versions()
+class _Pair:
+    half: nn.Parameter
+    master: nn.Parameter
 
 
-@cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(partial(_around_step, True))
-    register_optimizer_step_post_hook(partial(_around_step, False))
+def _from_first_release(state: dict[str, Any]) -> dict[str, Any]:
+    """It did not hold the model, so one is made of its parameters."""
+    model, pairs = nn.Module(), state["_pairs"]
+    for name, parameter in state["_named"].items():
+        model._parameters[name] = pairs[name].half if name in pairs else parameter
+    return {
+        "_model": model,
+        "_removed": False,
+        "_named": state["_named"],
+        "_masters": [link(pair.half, pair.master) for pair in pairs.values()],
+        "_first_names": set(pairs),
+        "_hooks": [],
+        "watched": [],
+    }

@@ -2,11 +2,15 @@
 
 DDP's own reducer keeps buckets in the parameters' dtype and refuses gradients of any other. This
 one takes its place, and likewise reduces buckets while backward is still running.
+
+Ranks may use different parameters, in different orders and more than once, but they all run the
+same collectives: every bucket once, in order, and then again those that any rank reported in the
+last bucket as having received a gradient after they had left.
 """
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,19 +19,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel.distributed import _find_tensors
+from torch.utils.hooks import RemovableHandle
 
-Hook = Callable[[Tensor], None]
-SetGrad = Callable[[nn.Parameter, Tensor | None], None]
 _ALIGNMENT = 4  # elements, so that the kernels can read each gradient 16 bytes at a time
-
-
-def around_accumulation(owner: nn.Module, parameter: Tensor, before: Hook, after: Hook) -> None:
-    """Hooks that go with their owner. The collector cannot see the cycles that they close."""
-    for hook in (
-        parameter.register_hook(before),
-        parameter.register_post_accumulate_grad_hook(after),
-    ):
-        weakref.finalize(owner, hook.remove)
 
 
 class _Bucket:
@@ -40,16 +34,23 @@ class _Bucket:
     def reset(self) -> None:
         self.waiting = set(map(id, self.parameters))
         self.work: Any = None
-        self.stale = False
+        self.late = False  # a gradient came after the bucket had left
         self.absent: list[int] = []
-        self.holders: Tensor | None = None
+        self.flags: Any = None  # whether any rank holds each gradient, and then `extra_flags`
 
-    def launch(self, group: "dist.ProcessGroup", set_grad: SetGrad) -> None:
+    def launch(self, group: "dist.ProcessGroup", extra_flags: Sequence[bool] = ()) -> None:
         """The gradients move into one buffer and stay there, so there is never a second copy."""
+        flags = [*(p.grad is not None for p in self.parameters), *extra_flags]
         count, device = len(self.parameters), self.parameters[0].device
-        flat = torch.zeros(sum(self.sizes) + count, dtype=self.dtype, device=device)
-        *parts, self.holders = flat.split([*self.sizes, count])
-        self.holders.fill_(1)
+        flat = torch.zeros(sum(self.sizes) + len(flags), dtype=self.dtype, device=device)
+        *parts, self.flags = flat.split([*self.sizes, len(flags)])
+        self.flags[:count].fill_(1)
+        self.absent = [at for at in range(count) if not flags[at]]
+        for at in self.absent:
+            self.flags[at].zero_()
+        for at, flag in enumerate(extra_flags, count):
+            if flag:
+                self.flags[at].fill_(1)
         views = [
             part.as_strided(p.shape, s) for part, p, s in zip(parts, self.parameters, self.strides)
         ]
@@ -60,105 +61,168 @@ class _Bucket:
         ]
         if held:
             torch._foreach_copy_([view for view, _ in held], [gradient for _, gradient in held])
-        for at, (view, parameter) in enumerate(zip(views, self.parameters)):
-            if parameter.grad is None:
-                self.absent.append(at)
-                self.holders[at].zero_()
-            set_grad(parameter, view)
+        for view, parameter in zip(views, self.parameters):
+            parameter.grad = view
         self.work = dist.all_reduce(flat.div_(group.size()), group=group, async_op=True)
 
-    def finish(self, set_grad: SetGrad) -> None:
+    def finish(self) -> None:
         self.work.wait()
-        if self.absent and self.holders is not None:
-            holders = self.holders.tolist()
+        if self.absent:
+            held = self.flags.tolist()
             for at in self.absent:
-                if not holders[at]:  # unused on every rank
-                    set_grad(self.parameters[at], None)
-        self.reset()
+                if not held[at]:  # unused on every rank
+                    self.parameters[at].grad = None
+
+    def extra_flags(self) -> list[float]:
+        return list(self.flags[len(self.parameters) :].tolist())
+
+
+def _remove(handles: list[RemovableHandle]) -> None:
+    while handles:
+        handles.pop().remove()
+
+
+def _weakly(method: Callable[..., None], *args: Any) -> Callable[[Any], None]:
+    """The collector cannot see the cycles that a tensor's hooks close."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(value: Any) -> None:
+        if (alive := reference()) is not None:
+            alive(*args, value)
+
+    return hook
 
 
 class Reducer:
-    def __init__(self, ddp: DistributedDataParallel, set_grad: SetGrad) -> None:
-        self._group, self._set_grad = ddp.process_group, set_grad
-        self._armed = self._running = False
+    def __init__(self, ddp: DistributedDataParallel, on_change: Callable[[], None]) -> None:
+        self._ddp, self._on_change = ddp, on_change
+        self._armed = self._running = self._accumulates = False
         self._launched = 0
         self._buckets: list[_Bucket] = []
+        self._handles: list[RemovableHandle] = []
+        self.remove_hooks = weakref.finalize(self, _remove, self._handles)
+        self.read_parameters()
+
+    def read_parameters(self) -> None:
+        """Fill the buckets with the parameters that are trainable now."""
+        _remove(self._handles)
+        self._parameters = list(self._ddp.module.parameters())
+        self._trainable = [parameter.requires_grad for parameter in self._parameters]
+        self._buckets, self._running, self._launched = [], False, 0
         filling: dict[tuple[torch.device, torch.dtype], list[nn.Parameter]] = defaultdict(list)
         sizes: dict[tuple[torch.device, torch.dtype], int] = defaultdict(int)
-        for parameter in reversed(ddp._build_params_for_reducer()[0]):  # as backward will meet them
-            key = parameter.device, torch.promote_types(parameter.dtype, torch.float32)
+        # In the order in which backward will meet them.
+        for parameter in reversed(self._ddp._build_params_for_reducer()[0]):
+            key = parameter.device, parameter.grad_dtype or parameter.dtype
             filling[key].append(parameter)
             sizes[key] += parameter.numel() * key[1].itemsize
-            if sizes[key] >= ddp.bucket_bytes_cap:
+            if sizes[key] >= self._ddp.bucket_bytes_cap:
                 self._buckets.append(_Bucket(filling.pop(key), key[1]))
                 del sizes[key]
         self._buckets += [_Bucket(rest, dtype) for (_, dtype), rest in filling.items()]
-        for bucket in self._buckets:
-            hooks = partial(self._before_accumulating, bucket), partial(self._on_ready, bucket)
+        for at, bucket in enumerate(self._buckets):
+            before, after = _weakly(self._before_accumulating, at), _weakly(self._on_ready, at)
             for parameter in bucket.parameters:
-                around_accumulation(ddp, parameter, *hooks)
+                self._handles.append(parameter.register_hook(before))
+                self._handles.append(parameter.register_post_accumulate_grad_hook(after))
 
-    def after_forward(self, post_forward: Callable[[Any], Any], output: Any) -> Any:
+    def after_forward(self, output: Any) -> Any:
         if torch.is_grad_enabled():
             self._armed = False  # until DDP asks for a reduction, which it does not under no_sync
-        output = post_forward(output)
+        output = type(self._ddp)._post_forward(self._ddp, output)
         if self._armed:
             for tensor in _find_tensors(output):
                 if tensor.requires_grad:
-                    tensor.register_hook(self._start)
+                    tensor.register_hook(_weakly(self._start))
         return output
 
     def _start(self, _: object = None) -> None:
-        # Queued from an output's hook, this waits for the outermost backward pass. Reentrant
-        # checkpointing runs the parameters' hooks in inner ones.
         if not self._running:
             self._running = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+            # False in autograd.grad, as for a gradient penalty, on every rank alike.
+            self._accumulates = torch.autograd._is_checkpoint_valid()
+            self._finish_after_backward()
 
-    def _before_accumulating(self, bucket: _Bucket, _: Tensor) -> None:
-        if bucket.work:  # a weight that two checkpointed segments share
-            bucket.work.wait()
-            bucket.stale = True
+    def _finish_after_backward(self, _: object = None) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+
+    def _before_accumulating(self, at: int, _: Tensor) -> None:
+        if work := self._buckets[at].work:  # a weight that two checkpointed segments share
+            work.wait()
 
     @torch.no_grad()
-    def _on_ready(self, bucket: _Bucket, parameter: Tensor) -> None:
-        if self._armed and not self._running:
-            self._start()  # the output is of a kind in which no tensor could be found
+    def _on_ready(self, at: int, parameter: Tensor) -> None:
+        if self._armed:
+            self._start()  # if the loss does not come from an output in which a tensor was found
         if not self._running:
             return
-        bucket.waiting.discard(id(parameter))
-        # In a fixed order, since ranks may finish their buckets in different ones.
-        while self._launched < len(self._buckets) and not self._buckets[self._launched].waiting:
-            self._buckets[self._launched].launch(self._group, self._set_grad)
+        self._accumulates = True
+        self._buckets[at].waiting.discard(id(parameter))
+        self._buckets[at].late = at < self._launched
+        # In a fixed order, since ranks may fill their buckets in different ones.
+        while self._launched < len(self._buckets) - 1 and not self._buckets[self._launched].waiting:
+            self._buckets[self._launched].launch(self._ddp.process_group)
             self._launched += 1
 
     @torch.no_grad()
     def _finish(self) -> None:
-        if all(len(bucket.waiting) == len(bucket.parameters) for bucket in self._buckets):
-            self._running = False  # autograd.grad, as for a gradient penalty: backward is to come
+        if not self._running or self._postpone():
             return
+        self._running = False
+        if not (self._accumulates and self._buckets):
+            return
+        group, (*early, last) = self._ddp.process_group, self._buckets
+        for bucket in early[self._launched :]:
+            bucket.launch(group)
+        last.launch(group, extra_flags=[bucket.late for bucket in early])
         for bucket in self._buckets:
-            if bucket.stale or not bucket.work:  # the mean of means is the same mean
-                bucket.launch(self._group, self._set_grad)
+            bucket.finish()
+        again = [bucket for bucket, late in zip(early, last.extra_flags()) if late] if early else []
+        for bucket in again:  # a rank holds the mean and its late part, so this mean is the whole
+            bucket.launch(group)
+        for bucket in again:
+            bucket.finish()
+        self._armed &= torch._C._current_autograd_node() is not None  # an outer pass may go on
+        self._reset()
+
+    def _postpone(self) -> bool:
+        """Reentrant checkpointing runs backward passes inside another, which must end first."""
+        outer = torch._C._current_autograd_node()
+        following = [] if outer is None else [node for node, _ in outer.next_functions if node]
+        handles: list[RemovableHandle] = []
+
+        def resume(_: object) -> None:
+            _remove(handles)
+            self._finish_after_backward()
+
+        handles += [node.register_prehook(resume) for node in following]
+        return bool(handles)
+
+    def disarm(self) -> None:
+        """Forget a forward pass that had no backward pass, now that another DDP has taken over."""
+        self._armed = False
+
+    def _reset(self) -> None:
+        self._running, self._launched = False, 0
         for bucket in self._buckets:
-            bucket.finish(self._set_grad)
-        self._armed = self._running = False
-        self._launched = 0
+            bucket.reset()
 
     # What DDP calls on its reducer and its logger.
 
+    def _rebuild_buckets(self) -> None:
+        if self._trainable != [parameter.requires_grad for parameter in self._parameters]:
+            self._on_change()
+            self.read_parameters()
+
     def prepare_for_backward(self, outputs: object) -> None:
         self._armed = True
-        if self._running:  # the last backward pass ended in an error
-            self._running, self._launched = False, 0
-            for bucket in self._buckets:
-                bucket.reset()
+        in_backward = torch._C._current_graph_task_id() >= 0  # a checkpoint is being recomputed
+        if self._running and not in_backward:  # the last backward pass ended in an error
+            self._reset()
 
     def _nothing(self) -> None: ...
 
-    prepare_for_forward = _rebuild_buckets = _delay_all_reduce = set_runtime_stats_and_log = (
-        _nothing
-    )
+    prepare_for_forward = _delay_all_reduce = set_runtime_stats_and_log = _nothing
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
@@ -166,9 +230,14 @@ class Reducer:
         )
 
 
-def take_over(ddp: DistributedDataParallel, set_grad: SetGrad) -> None:
+def _post_forward(ddp: DistributedDataParallel, output: Any) -> Any:
+    """A copy of DDP keeps this method, but starts with a reducer of torch's."""
     if isinstance(ddp.reducer, Reducer):
-        return
+        return ddp.reducer.after_forward(output)
+    return type(ddp)._post_forward(ddp, output)
+
+
+def require_plain(ddp: DistributedDataParallel) -> None:
     if (
         ddp._comm_hooks
         or ddp.mixed_precision
@@ -179,7 +248,28 @@ def take_over(ddp: DistributedDataParallel, set_grad: SetGrad) -> None:
             "MasterGrads averages the gradients itself, in fp32, so DDP must have no communication "
             "hook, mixed precision, delayed all-reduce or Python reducer of its own"
         )
+
+
+def take_over(ddp: DistributedDataParallel, on_change: Callable[[], None]) -> None:
+    """`on_change` is called when a parameter was frozen or unfrozen, before buckets are filled."""
+    if isinstance(ddp.reducer, Reducer):
+        return
+    require_plain(ddp)
     ddp._remove_autograd_hooks()
-    reducer = Reducer(ddp, set_grad)
-    post_forward = partial(reducer.after_forward, ddp._post_forward)
-    vars(ddp).update(reducer=reducer, logger=reducer, _post_forward=post_forward)
+    reducer = Reducer(ddp, on_change)
+    vars(ddp).update(reducer=reducer, logger=reducer, _post_forward=partial(_post_forward, ddp))
+
+
+def give_back(ddp: DistributedDataParallel) -> None:
+    """Build DDP's own reducer again, as it does when it is unpickled."""
+    if not isinstance(ddp.reducer, Reducer):
+        return
+    ddp.reducer.remove_hooks()
+    del vars(ddp)["_post_forward"]
+    parameters, sparse = ddp._build_params_for_reducer()
+    names = ddp._build_debug_param_to_name_mapping(parameters)
+    static_graph, ddp.static_graph = ddp.static_graph, False
+    ddp._has_rebuilt_buckets = False
+    ddp._ddp_init_helper(parameters, sparse, names, static_graph)
+    if static_graph:
+        ddp._set_static_graph()

@@ -1,0 +1,82 @@
+"""Refreshes the model's weights after any optimizer has stepped their masters."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ..tensors import stepped_parameters
+from .weight import begin_step, by_model_weight, copy_to_model, end_step, master_types, reconcile
+
+
+def _masters_in(optimizer: Optimizer) -> list[Any]:
+    return [p for p in stepped_parameters([optimizer]) if type(p) in master_types]
+
+
+def _require_masters(optimizer: Optimizer) -> None:
+    for parameter in stepped_parameters([optimizer]):
+        if type(parameter) in master_types:
+            if vars(parameter)["removed"]:
+                raise RuntimeError(
+                    "this optimizer holds the masters of a MasterGrads that was removed, so it "
+                    "would not train the model; construct a new one from model.parameters()"
+                )
+        elif id(parameter) in by_model_weight and parameter.grad is not None:
+            raise ValueError(
+                f"the optimizer holds a {parameter.dtype} parameter of shape "
+                f"{list(parameter.shape)} that has an fp32 master; give it the master, from "
+                "MasterGrads.named_parameters(), instead"
+            )
+
+
+def _then_begin(closure: Callable[..., Any], masters: list[Any], *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_then_begin)(closure, masters, *args, **kwargs)
+    reconcile(masters)  # a second call may follow an update
+    loss = closure(*args, **kwargs)
+    reconcile(masters)
+    begin_step(masters)
+    return loss
+
+
+def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if torch.compiler.is_compiling():  # which sees neither a master's type nor its version
+        return torch.compiler.disable(_before_step)(optimizer, args, kwargs)
+    _require_masters(optimizer)
+    if not (masters := _masters_in(optimizer)):
+        return None
+    reconcile(masters, use=True)
+    # With a closure, the update begins once that has run the model and made the gradients.
+    if callable(closure := kwargs.get("closure")):
+        return args, kwargs | {"closure": partial(_then_begin, closure, masters)}
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], partial(_then_begin, args[1], masters), *args[2:]), kwargs
+    begin_step(masters)
+    return None
+
+
+def _after_step(optimizer: Optimizer, *_: object) -> None:
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(_after_step)(optimizer)
+    stale = masters = _masters_in(optimizer)
+    if getattr(optimizer, "writes_model_weights", False):
+        # Unless a hook or a subclass has written a master once more.
+        stale = [
+            m
+            for m in masters
+            if m._version - m.versions[1] != m.model_weight._version - m.versions[0]
+        ]
+    copy_to_model(stale)
+    end_step(masters)
+
+
+@cache
+def watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)

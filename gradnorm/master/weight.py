@@ -1,0 +1,221 @@
+"""The fp32 weight that stands for a half-precision parameter in an optimizer.
+
+The two have one gradient between them, so there is nothing to keep in step but their values.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from operator import attrgetter
+from typing import Any, cast
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import _foreach_supported_types
+
+from ..tensors import is_wrapper, unwrapped
+
+_GRAD: Any = Tensor.grad  # torch's own fields, which a master's properties hide
+_DATA: Any = Tensor.data
+# By the id of the model's parameter, which lives at least as long as its master.
+by_model_weight: "WeakValueDictionary[int, Master]" = WeakValueDictionary()
+
+
+def _set_grad(master: Any, gradient: Tensor | None) -> None:
+    master.model_weight.grad = gradient
+
+
+def _set_data(master: Tensor, data: Tensor) -> None:
+    _DATA.__set__(master, data)
+    torch.autograd.graph.increment_version(master)
+
+
+class _Linked:
+    """What a master adds to its tensor type. It redefines no operation."""
+
+    __slots__ = ()
+    grad = property(attrgetter("model_weight.grad"), _set_grad, lambda self: _set_grad(self, None))
+    # Unlike torch's `data`, this shares the version counter, so that writes through it are seen.
+    data = property(lambda self: self.detach(), _set_data)
+
+    def __reduce_ex__(self: Any, protocol: object) -> tuple[Any, ...]:
+        if self.removed:
+            return cast(tuple[Any, ...], nn.Parameter(self.detach()).__reduce_ex__(2))
+        reconcile([self])
+        return link, (self.model_weight, self.detach())
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
+        if self.removed:
+            return nn.Parameter(self.detach().clone())
+        reconcile([self])
+        return link(self.model_weight.__deepcopy__(memo), self.detach().clone())
+
+
+class Master(_Linked, nn.Parameter):
+    """An fp32 parameter whose `grad` is that of `model_weight`."""
+
+    model_weight: Tensor
+    versions: tuple[int, int]  # of the model's weight and of the master, when they last agreed
+    unused: bool  # loaders write through `.data`, so values are compared until the first use
+    stepping: bool  # fused optimizers leave the version alone, so an unfinished step is marked
+    removed: bool
+
+
+master_types: set[type] = {Master}  # faster than isinstance, which is Python code for parameters
+_foreach_supported_types.append(Master)
+
+
+@cache
+def _master_type(base: Any) -> type:
+    """Master, or its like for a tensor subclass such as DTensor."""
+    if base is nn.Parameter:
+        return Master
+
+    def as_base(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        types = tuple(base if each is made else each for each in types)
+        return base.__torch_function__(function, types, args, kwargs)
+
+    members: dict[str, Any] = {"__slots__": ()}
+    if base.__torch_function__ is not nn.Parameter.__torch_function__:
+        members["__torch_function__"] = classmethod(as_base)  # or every result would be a master
+    made: Any = type(f"Master{base.__name__}", (_Linked, base), members)
+    master_types.add(made)
+    if base in _foreach_supported_types:
+        _foreach_supported_types.append(made)
+    return made
+
+
+def link(model_weight: Tensor, values: Tensor) -> Master:
+    """Makes `values` the master of `model_weight`. Pickles name this function."""
+    master: Any = values if isinstance(values, nn.Parameter) else nn.Parameter(values)
+    master.register_post_accumulate_grad_hook(_pass_gradient_on)
+    master.__class__ = _master_type(master.__class__)
+    master.model_weight, master.unused = model_weight, True
+    master.stepping = master.removed = False
+    note_versions([master])
+    set_grad_dtype(model_weight, torch.float32)
+    by_model_weight[id(model_weight)] = master
+    return cast(Master, master)
+
+
+torch.serialization.add_safe_globals([link])
+
+
+def unlink(master: Master) -> None:
+    """The model's parameter is on its own again, and the master has no gradient any more."""
+    weight = master.model_weight
+    del by_model_weight[id(weight)]
+    set_grad_dtype(weight, weight.dtype)
+    master.model_weight, master.removed = master.detach(), True
+
+
+def set_grad_dtype(parameter: Tensor, dtype: torch.dtype) -> None:
+    """Autograd converts each gradient to this dtype before it adds it."""
+    gradient, parameter.grad = parameter.grad, None
+    parameter.grad_dtype = dtype
+    parameter.grad = None if gradient is None else gradient.to(dtype)
+
+
+def _pass_gradient_on(master: Any) -> None:
+    """For a loss that is computed from the masters themselves, such as a weight penalty."""
+    gradient = _GRAD.__get__(master)
+    _GRAD.__set__(master, None)
+    if master.model_weight.requires_grad:
+        torch.autograd.backward(master.model_weight, gradient)
+
+
+def note_versions(masters: Iterable[Master]) -> None:
+    for master in masters:
+        master.versions = master.model_weight._version, master._version
+
+
+def is_settled(masters: Iterable[Master]) -> bool:
+    """Whether neither the masters nor the model's weights have changed since they last agreed."""
+    for master in masters:
+        versions = master.model_weight._version, master._version
+        if master.versions != versions or master.stepping or master.unused:
+            return False
+    return True
+
+
+def begin_step(masters: Iterable[Master]) -> None:
+    for master in masters:
+        master.stepping = True
+        _GRAD.__set__(master, master.grad)  # where torch.compile looks for an optimizer's gradients
+
+
+def end_step(masters: Sequence[Master]) -> None:
+    note_versions(masters)
+    for master in masters:
+        master.stepping = False
+        _GRAD.__set__(master, None)
+
+
+@torch.no_grad()
+def copy_to_model(masters: Sequence[Master]) -> None:
+    if masters:
+        weights = [master.model_weight for master in masters]
+        torch._foreach_copy_(unwrapped(weights), unwrapped(masters))
+
+
+def _agreement(master: Tensor, weight: Tensor) -> Tensor:
+    rounded = master.to(weight.dtype)
+    return (rounded == weight) | (rounded.isnan() & weight.isnan())
+
+
+@torch.no_grad()
+def reconcile(masters: Sequence[Master], *, use: bool = False, loading: bool = False) -> None:
+    """Whichever of a master and the model's weight was written, the other follows.
+
+    Args:
+        masters: those to look at.
+        use: a forward pass or a step comes next.
+        loading: the weights are about to be replaced, so it is no error if both were written.
+    """
+    if is_settled(masters):
+        return
+    ahead, behind = [], []
+    for master in masters:
+        weight = master.model_weight
+        model_written = weight._version != master.versions[0]
+        master_written = master._version != master.versions[1]
+        if not model_written and (master_written or master.stepping):
+            ahead.append(master)
+        elif model_written or master.unused:
+            behind.append(master)
+            unordered = master_written and not (master.stepping or loading)
+            if unordered and not _agreement(*unwrapped([master, weight])).all():
+                raise RuntimeError(
+                    f"a {weight.dtype} parameter of shape {list(weight.shape)} and its fp32 master "
+                    "were both written, with different values, and it is unknown which came last. "
+                    "Write to one of them only, or call MasterGrads.refresh() between the writes"
+                )
+    copy_to_model(ahead)
+    for master in behind:  # where the two still agree, the master has more digits
+        values, weight = unwrapped([master, master.model_weight])
+        values.copy_(torch.where(_agreement(values, weight), values, weight))
+    end_step(masters)
+    if use:
+        for master in masters:
+            master.unused = False
+
+
+@torch.no_grad()
+def follow_conversion(master: Master, gradient: Tensor | None, old_dtype: torch.dtype) -> None:
+    """After `Module.to`, take the weight's device and layout, and put its gradient back."""
+    weight = master.model_weight
+
+    def like_weight(tensor: Tensor) -> Tensor:
+        if tensor.layout is not torch.strided or is_wrapper(tensor):
+            return tensor.to(weight.device)
+        if (tensor.device, tensor.stride()) == (weight.device, weight.stride()):
+            return tensor
+        return torch.empty_like(weight, dtype=torch.float32).copy_(tensor)
+
+    if (moved := like_weight(master)) is not master:
+        master.data = moved
+    weight.grad_dtype = torch.float32  # a conversion that swaps tensors forgets it
+    weight.grad = None if gradient is None else like_weight(gradient)
+    if weight.dtype != old_dtype:
+        copy_to_model([master])
+    note_versions([master])
