@@ -15,7 +15,7 @@ TEST_PACKAGES := hypothesis numpy pybind11 pytest pytest-timeout pytest-xdist se
 DEBIAN_PACKAGES := clang-14 clang-16 g++-aarch64-linux-gnu qemu-user
 unexport PYTHONDONTWRITEBYTECODE  # or every process would compile torch afresh
 
-KERNEL_TESTS := $(addprefix $(TESTS)/test_,measure.py apply.py fingerprint.py statistics.py)
+KERNEL_TESTS := $(addprefix $(TESTS)/test_,measure.py apply.py fingerprint.py statistics.py update.py)
 CORE_TESTS := $(KERNEL_TESTS) $(addprefix $(TESTS)/test_,functional.py clipper.py policies.py \
 	master.py checks.py compile.py dtensor.py backends.py)
 # One instruction set, a few tests of Triton, and none of the long ones about arithmetic alone.
