@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,14 @@ from ..stages.update import Operands, PendingClip, Plan, plan, update
 from ..tensors import move
 from . import state as states
 from .settings import TORCH_OPTIONS, cleaned, settings_of
+
+
+class _Checked(NamedTuple):
+    """A parameter group that can be stepped."""
+
+    parameters: list[Tensor]  # those that have a gradient, as the group and the state know them
+    written: list[Tensor]  # the same, and the model's weights of those that are masters
+    plan: Plan
 
 
 class AdamW(Optimizer):
@@ -83,7 +91,7 @@ class AdamW(Optimizer):
         """Raise for whatever `step` would refuse with the present gradients. Nothing is written."""
         for index, group in enumerate(self.param_groups):
             settings_of(group)
-            self._checked_plan(index, slot_of=None)
+            self._checked(index, slot_of=None)
 
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -102,13 +110,11 @@ class AdamW(Optimizer):
         clip, self.pending_clip = self.pending_clip, None  # Lightning clips inside the closure
         factors, skipped = self._factors_and_skip(clip)
         settings = [settings_of(group) for group in self.param_groups]
-        plans = [self._checked_plan(i, clip and clip.slot_of) for i in range(len(settings))]
-
-        written = [parameter for each in plans for parameter in each.operands.parameters]
-        written += [w for each in plans for w in each.operands.weights if w is not None]
-        for planned, own in zip([self._prepared(each) for each in plans], settings):
+        groups = [self._checked(index, clip and clip.slot_of) for index in range(len(settings))]
+        plans = [self._prepared(group) for group in groups]
+        for group, planned, own in zip(groups, plans, settings):
             update(planned, own._replace(factors=factors, skipped=skipped))
-        increment_version(written)
+            increment_version(group.written)
         return loss
 
     @staticmethod
@@ -148,7 +154,7 @@ class AdamW(Optimizer):
             skipped = overflowed if skipped is None else skipped | move(overflowed, skipped.device)
         return None if factors is None else factors.reshape(-1).contiguous(), skipped
 
-    def _checked_plan(self, index: int, slot_of: dict[int, int] | None) -> Plan:
+    def _checked(self, index: int, slot_of: dict[int, int] | None) -> _Checked:
         parameters, gradients, exp_avgs, exp_avg_sqs, steps = _C.operands_of(
             tuple(self.param_groups[index]["params"]), self.state
         )
@@ -160,23 +166,26 @@ class AdamW(Optimizer):
                 name = self._name(index, error.args[0])
                 raise RuntimeError(f"{name} has a gradient that the Clipper did not see") from None
         weights = model_weights(parameters)
-        planned = plan(
-            Operands(parameters, gradients, exp_avgs, exp_avg_sqs, steps, weights, slots)
-        )
+        halves = [weight for weight in weights if weight is not None]
+        tensors = parameters.copy()
+        if halves:  # a master is of a subclass, which no kernel takes
+            tensors = [
+                p if weight is None else p.detach() for p, weight in zip(parameters, weights)
+            ]
+        planned = plan(Operands(tensors, gradients, exp_avgs, exp_avg_sqs, steps, weights, slots))
         for position in planned.fallback:  # whatever a kernel takes is in order
             parameter = parameters[position]
             if reason := states.why_not(parameter, gradients[position], self.state.get(parameter)):
                 raise ValueError(f"{self._name(index, id(parameter))} {reason}")
-        return planned
+        return _Checked(parameters, parameters + halves, planned)
 
-    def _prepared(self, planned: Plan) -> Plan:
-        if not planned.fallback:
-            return planned
-        operands = planned.operands
-        for position in planned.fallback:
-            state = self.state.setdefault(operands.parameters[position], {})
-            states.prepare(operands, position, state)
-        return plan(operands)
+    def _prepared(self, group: _Checked) -> Plan:
+        if not group.plan.fallback:
+            return group.plan
+        for position in group.plan.fallback:
+            state = self.state.setdefault(group.parameters[position], {})
+            states.prepare(group.plan.operands, position, state)
+        return plan(group.plan.operands)
 
     def _name(self, index: int, identity: int) -> str:
         group = self.param_groups[index]

@@ -71,20 +71,19 @@ def prepare(operands: Operands, position: int, state: dict[str, Any]) -> None:
         state["step"] = _step_count(0, parameter)
         state.update({key: torch.zeros_like(parameter) for key in _MOMENTS})
     step = state["step"]
-    if not isinstance(step, Tensor) or (step.dtype, step.device) != (
-        torch.float32,
-        parameter.device,
-    ):
+    if type(step) is not Tensor or step.dtype != torch.float32 or step.device != parameter.device:
         state["step"] = _step_count(step, parameter)
     if (sharding := _sharding(parameter)) != _sharding(gradient):
         gradient = gradient.detach().redistribute(*sharding or ())
+    tensors = [parameter, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"]]
     (
         operands.parameters[position],
         operands.gradients[position],
         operands.exp_avgs[position],
         operands.exp_avg_sqs[position],
         operands.steps[position],
-    ) = unwrapped([parameter, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"]])
+        operands.weights[position],
+    ) = unwrapped([*tensors, operands.weights[position]])
 
 
 def adopt(parameter: Tensor, state: dict[str, Any]) -> None:
