@@ -28,6 +28,19 @@ struct UpdateTable {
   uint32_t chunks = 0;
 };
 
+// Five tensors a parameter outgrow the cache, and waiting for them is most of the host's time. This
+// asks for the items of a list or tuple that come soon after `position`, and for what their first
+// field points to, which in a tensor is its TensorImpl. A wrong guess only wastes a prefetch.
+// It must be inlined, or GCC drops the call as one that does nothing.
+GRADNORM_INLINE void prefetch_ahead(const py::handle items, Py_ssize_t position) {
+  if (position + 8 >= PySequence_Fast_GET_SIZE(items.ptr())) return;
+  __builtin_prefetch(PySequence_Fast_GET_ITEM(items.ptr(), position + 8));
+  PyObject* soon = PySequence_Fast_GET_ITEM(items.ptr(), position + 4);
+  if (size_t(Py_TYPE(soon)->tp_basicsize) < sizeof(PyObject) + sizeof(uintptr_t)) return;
+  const uintptr_t field = *reinterpret_cast<const uintptr_t*>(soon + 1);
+  for (int at = 0; at < 256; at += 64) __builtin_prefetch(reinterpret_cast<void*>(field + at));
+}
+
 PyObject* look_up(PyObject* dict, PyObject* key) {
   PyObject* value = PyDict_Check(dict) ? PyDict_GetItemWithError(dict, key) : nullptr;
   if (!value && PyErr_Occurred()) throw py::error_already_set();
@@ -37,15 +50,20 @@ PyObject* look_up(PyObject* dict, PyObject* key) {
 // Five lists: the parameters that have a gradient, the gradients, and the exp_avg, exp_avg_sq and
 // step of each, with None for what the state lacks.
 py::tuple operands_of(const py::tuple& parameters, const py::dict& state) {
-  py::list stepped, gradients, columns[3];
-  for (const py::handle parameter : parameters) {
+  py::list stepped, gradients, states, columns[3];
+  for (size_t position = 0; position < parameters.size(); ++position) {
+    prefetch_ahead(parameters, position);
+    const py::handle parameter = PyTuple_GET_ITEM(parameters.ptr(), position);
     const auto gradient = py::reinterpret_steal<py::object>(gradient_of(parameter.ptr()));
     if (!gradient) throw py::error_already_set();
     if (gradient.is_none()) continue;
     stepped.append(parameter);
     gradients.append(gradient);
-    PyObject* own = look_up(state.ptr(), parameter.ptr());
-    for (int i = 0; i < 3; ++i) columns[i].append(py::handle(look_up(own, state_keys[i])));
+    states.append(py::handle(look_up(state.ptr(), parameter.ptr())));
+  }
+  // In a loop of its own, where the processor can wait for several dicts at once.
+  for (const py::handle own : states) {
+    for (int i = 0; i < 3; ++i) columns[i].append(py::handle(look_up(own.ptr(), state_keys[i])));
   }
   return py::make_tuple(stepped, gradients, columns[0], columns[1], columns[2]);
 }
@@ -82,6 +100,9 @@ struct Operands {
 
   // Fills `row`, but for its place in the table, if the kernels can take this parameter.
   bool describe_row(size_t position, uint32_t slot, DLDevice& device, UpdateRow& row) const {
+    for (const py::list* list : {&parameters, &gradients, &exp_avgs, &exp_avg_sqs, &steps}) {
+      prefetch_ahead(*list, position);
+    }
     Described parameter, other;
     if (!parameter.read(parameters, position) || parameter.dtype == DType::f16) return false;
     device = parameter.view.device;

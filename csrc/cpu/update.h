@@ -36,6 +36,17 @@ GRADNORM_INLINE HalfPack narrow(Floats x, DType dtype) {
 #endif
 }
 
+// The hardware prefetcher stops at every 4 KB page. Unlike in measure, asking ahead measured faster
+// here than more streams, of which there are already four or five.
+GRADNORM_INLINE void prefetch(const UpdateChunk& chunk, int at) {
+  at += 512;
+  __builtin_prefetch(chunk.parameter + at);
+  __builtin_prefetch(chunk.gradient + at);
+  __builtin_prefetch(chunk.exp_avg + at);
+  __builtin_prefetch(chunk.exp_avg_sq + at);
+  if (chunk.weight) __builtin_prefetch(chunk.weight + at / 2);
+}
+
 template <class Format, bool kWhole>
 GRADNORM_INLINE void update_pack(const UpdateChunk& chunk, int at, DType weight_dtype,
                                  const AdamW<typename Format::Real>& rule) {
@@ -73,6 +84,7 @@ void update_as(const AdvancedRow& row, uint32_t index, const Settings& settings)
   const DType weight_dtype = row.weight_dtype();
   int at = 0;
   for (; at + kPackBytes <= chunk.bytes; at += kPackBytes) {
+    if (at % 64 == 0) prefetch(chunk, at);
     update_pack<Format, true>(chunk, at, weight_dtype, rule);
   }
   if (at < chunk.bytes) update_pack<Format, false>(chunk, at, weight_dtype, rule);
