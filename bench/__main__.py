@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import gradnorm
 
-from . import ROOT, clipping, plots, ranks, report, training
+from . import ROOT, clipping, optimizer, plots, ranks, report, training
 from .bandwidth import bandwidth
 from .timing import Row
 from .workloads import DTYPES, MODELS
@@ -26,6 +26,7 @@ SUITES = {
     "models": clipping.models,
     "small": clipping.small,
     "step": training.step,
+    "adamw": optimizer.adamw,
     "options": clipping.options,
     "sizes": clipping.sizes,
     "counts": clipping.counts,

@@ -1,0 +1,202 @@
+"""Clipping followed by AdamW, on its own and in a whole training step. Every step clips."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.nn import utils
+
+import gradnorm
+from gradnorm.cli.transformer import Transformer
+
+from .clipping import Settings
+from .peers import OURS, TORCH
+from .timing import Call, Row, footprint, plain, race
+from .workloads import DTYPES, MODELS, Shapes, fits, llama3, shard, size_of, uniform
+
+MASTERS = "fp32 masters of bf16"
+_CLIPPER_ONLY = f"{OURS} Clipper with torch's AdamW"
+_LR = 1e-6
+_MAX_NORM = 1e-4  # far below any norm here
+
+
+class Weights:
+    """A list of parameters with gradients, the same for every call with the same arguments."""
+
+    def __init__(self, shapes: Shapes, dtype: str, device: torch.device, ours: bool) -> None:
+        generator = torch.Generator(device).manual_seed(0)
+        kind = DTYPES.get(dtype, torch.bfloat16)
+        self.model = nn.ParameterList(torch.ones(s, dtype=kind, device=device) for s in shapes)
+        self.source: Any = self.model
+        if dtype == MASTERS:
+            self.source = (
+                gradnorm.MasterGrads(self.model)
+                if ours
+                else nn.ParameterList(weight.detach().float() for weight in self.model)
+            )
+        self.parameters = list(self.source.parameters())
+        self.gradients = [torch.empty_like(p).normal_(generator=generator) for p in self.parameters]
+        for parameter, gradient in zip(self.parameters, self.gradients):
+            parameter.grad = gradient
+        self.copies = list(self.model) if dtype == MASTERS and not ours else []
+        self.norm = gradnorm.get_total_norm(self.gradients).item()
+
+    @torch.no_grad()
+    def copy_back(self) -> None:
+        if self.copies:
+            torch._foreach_copy_(self.copies, self.parameters)
+
+
+@contextmanager
+def _trial(weights: Weights, step: Call, backend: str | None = None) -> Iterator[Call]:
+    with mock.patch.dict(os.environ, {"GRADNORM_BACKEND": backend} if backend else {}):
+        yield lambda: (step(), weights.copy_back())
+    # Undoes the clip. All contenders get this, so that they all find the same in the cache.
+    norm = gradnorm.get_total_norm(weights.gradients).item()
+    torch._foreach_mul_(weights.gradients, weights.norm / norm)
+
+
+@cache
+def _deepspeed_adam() -> Any:
+    """DeepSpeed's optimizer for the CPU, which it compiles at first use, or why it is missing."""
+    try:
+        adam = import_module("deepspeed.ops.adam").DeepSpeedCPUAdam
+        adam([nn.Parameter(torch.zeros(1))])
+    except (ImportError, RuntimeError) as error:
+        return str(error).partition("\n")[0]
+    return adam
+
+
+def _clip_then(optimizer: torch.optim.Optimizer, parameters: list[Any]) -> None:
+    utils.clip_grad_norm_(parameters, _MAX_NORM, foreach=True)
+    optimizer.step()
+
+
+def _clip_as_loss_scale(optimizer: Any, gradients: list[Tensor]) -> None:
+    """torch's fused AdamW divides by a loss scale, which can stand in for the clip."""
+    norm = utils.get_total_norm(gradients, foreach=True)
+    optimizer.grad_scale = ((norm.float() + 1e-6) / _MAX_NORM).clamp(min=1)
+    optimizer.step()
+    del optimizer.grad_scale
+
+
+def _race_list(settings: Settings, workload: str, shapes: Shapes, dtype: str) -> Iterator[Row]:
+    device, size = settings.device, size_of(shapes, DTYPES.get(dtype, torch.float32))
+    head = {"workload": workload, "dtype": dtype, "case": "clip and AdamW"}
+    if not fits(9 * size, device):
+        yield head | {"peer": "all", "missing": "does not fit in memory"}
+        return
+    ours, theirs = (Weights(shapes, dtype, device, ours) for ours in (True, False))
+    optimizer = gradnorm.optim.AdamW(ours.parameters, _LR)
+    fused = torch.optim.AdamW(theirs.parameters, _LR, fused=True)
+    our_step = partial(gradnorm.Clipper(ours.source, _MAX_NORM).step, optimizer)
+    trials = {
+        OURS: partial(_trial, ours, our_step),
+        TORCH: partial(_trial, theirs, partial(_clip_then, fused, theirs.parameters)),
+    }
+    for trial in trials.values():
+        with trial() as call:
+            call()
+    torch.testing.assert_close(  # a first moment shows the coefficient
+        optimizer.state[ours.parameters[-1]]["exp_avg"],
+        fused.state[theirs.parameters[-1]]["exp_avg"],
+        rtol=0.05,
+        atol=0,
+    )
+
+    steps: dict[str, Call] = {
+        _CLIPPER_ONLY: partial(gradnorm.Clipper(theirs.source, _MAX_NORM).step, fused),
+        "torch, clip as loss scale": partial(_clip_as_loss_scale, fused, theirs.gradients),
+    }
+    if device.type == "cuda":
+        trials[f"{OURS} triton"] = partial(_trial, ours, our_step, "triton")
+    elif isinstance(adam := "not in --quick" if settings.quick else _deepspeed_adam(), str):
+        yield head | {"peer": "DeepSpeed CPU Adam", "missing": adam}
+    else:
+        deepspeed = adam(theirs.parameters, _LR, weight_decay=1e-2, fp32_optimizer_states=False)
+        steps["DeepSpeed CPU Adam"] = partial(_clip_then, deepspeed, theirs.parameters)
+    trials |= {name: partial(_trial, theirs, step) for name, step in steps.items()}
+
+    # measure reads the gradient; update reads four tensors and writes three, and a master's weight.
+    traffic = size * (8.5 if dtype == MASTERS else 8)
+    for peer, row in race(trials, device, 3 * settings.seconds).items():
+        row |= footprint(trials[peer], device) if peer in (OURS, TORCH) else {}
+        row |= {"bytes": size, "tensors": len(shapes)}
+        row["gb_s"] = traffic / row["wall_us"]["median"] / 1e3
+        if device.type == "cuda":  # the CPU's bandwidth is that of reading alone
+            row["share"] = row["gb_s"] / settings.bandwidth
+        yield head | {"peer": peer} | row
+
+
+def _race_lists(settings: Settings) -> Iterator[Row]:
+    cases = [(*uniform(200, 4096), dtype) for dtype in ("fp32", MASTERS)]
+    if not settings.quick:
+        large = {"GPT-2": MODELS["GPT-2"]}
+        if settings.device.type == "cuda":
+            large["Llama-3 8B / 16"] = shard(llama3(), 16)
+        cases = [(*model, dtype) for model in large.items() for dtype in ("fp32", MASTERS, "bf16")]
+        cases += [(*uniform(2000, 4096), "fp32"), ("LoRA", MODELS["LoRA"], "fp32")]
+    for workload, shapes, dtype in cases:
+        yield from _race_list(settings, workload, shapes, dtype)
+
+
+class LoRA(nn.Module):
+    def __init__(self, frozen: Any, rank: int = 16) -> None:
+        super().__init__()
+        self.frozen = frozen
+        self.down = nn.Linear(frozen.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, frozen.out_features, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.frozen(x) + self.up(self.down(x))
+
+
+def _race_training(settings: Settings, lora: bool) -> Iterator[Row]:
+    device = settings.device
+    large = device.type == "cuda" and not settings.quick
+    vocabulary, width, depth, batch = (
+        (50304, 768, 12, (8, 1025)) if large else (4096, 256, 2 if settings.quick else 6, (2, 33))
+    )
+    with device:
+        model, tokens = Transformer(vocabulary, width, depth), torch.randint(vocabulary, batch)
+        name = f"{sum(p.numel() for p in model.parameters()) / 1e6:.0f}M transformer"
+        if lora:
+            for layer in model.requires_grad_(False).layers:
+                layer.linear1, layer.linear2 = LoRA(layer.linear1), LoRA(layer.linear2)
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = gradnorm.optim.AdamW(parameters, _LR)
+    fused = torch.optim.AdamW(parameters, _LR, fused=True)
+    clipper = partial(gradnorm.Clipper, parameters, _MAX_NORM)
+
+    def run(finish: Callable[[], object]) -> None:
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.bfloat16, enabled=large):
+            loss = model(tokens)
+        loss.backward()
+        finish()
+
+    endings: dict[str, Call] = {
+        OURS: partial(clipper().step, optimizer),
+        _CLIPPER_ONLY: partial(clipper().step, fused),
+        TORCH: partial(_clip_then, fused, parameters),
+    }
+    trials = {peer: plain(partial(run, end)) for peer, end in endings.items()}
+    head = {
+        "workload": f"{name}{' with LoRA' * lora}, {batch[0]} × {batch[1] - 1} tokens",
+        "dtype": "autocast" if large else "fp32",
+        "case": "training step with AdamW",
+    }
+    for peer, row in race(trials, device, 4 * settings.seconds).items():
+        yield head | {"peer": peer} | row
+
+
+def adamw(settings: Settings) -> Iterator[Row]:
+    yield from _race_lists(settings)
+    for lora in (False, True):
+        yield from _race_training(settings, lora)
