@@ -86,6 +86,8 @@ def elements(tensor: Tensor) -> Tensor:
     for dim, stride in enumerate(tensor.stride()):
         if stride == 0 and tensor.shape[dim] > 1:
             tensor = tensor.narrow(dim, 0, 1)
+    if tensor.is_neg():  # a factor or a bound treats both signs alike, and copy_ can lose the sign
+        tensor = tensor._neg_view()
     if tensor.is_complex():  # a real factor treats both parts, and a conjugate, alike
         return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
     return tensor
@@ -98,7 +100,8 @@ def rewrite(tensor: Tensor, action: Action, operand: Tensor) -> None:
         bound = operand.to(real).to(tensor.dtype)
         tensor.clamp_(-bound, bound)
         return
-    first = torch.where((operand < 2.0**-100) & (real is torch.float32), 2.0**-100, 1.0)
+    tiny = (operand < 2.0**-100) & (real is torch.float32)
+    first = torch.ones_like(operand).masked_fill(tiny, 2.0**-100)
     first, second = first.to(real), (operand / first).to(real)
     for piece in _pieces(tensor):
         scaled = piece.to(real) * first * second
