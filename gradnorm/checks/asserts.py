@@ -69,7 +69,9 @@ def assert_finite(model: Any, *, group: Group = None, grad_of: GradOf | None = N
         gradnorm.checks.failure.CheckFailed: assert_finite failed:
           'weight' has NaN in its gradient
     """
-    _check_locally("assert_finite", model, group, lambda named: [local.finite(named, grad_of)])
+    _check_locally(
+        "assert_finite", model, group, lambda named: [local.finite(local.gradients(named, grad_of))]
+    )
 
 
 def assert_zeroed(model: Any, *, group: Group = None, grad_of: GradOf | None = None) -> None:

@@ -1,7 +1,7 @@
 """The checks that one rank can make alone. None waits for the device unless it has failed."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,14 @@ from ..stages.measure import measure
 from ..tensors import unwrapped
 
 Named = dict[str, Any]
+NO_GRADIENTS = (
+    "has no gradients, so there was nothing to check. Check after backward() and before "
+    "zero_grad(), and pass grad_of where a framework such as ZeRO keeps the gradients elsewhere"
+)
+NO_TENSORS = (
+    "holds no values, so there was nothing to check. It is empty, a generator that was already "
+    "used, or partitioned by ZeRO-3"
+)
 
 
 class Probe(NamedTuple):
@@ -26,6 +34,11 @@ class Probe(NamedTuple):
 def known(faults: list[tuple[str, str]]) -> Probe:
     """The result of a check that ran on the host."""
     return Probe(bool(faults), lambda: faults)
+
+
+def any_values(tensors: Iterable[Any]) -> bool:
+    """Whether a check of these tensors would look at anything."""
+    return any(t is not None and t.numel() and not t.is_meta for t in tensors)
 
 
 def gradients(named: Named, grad_of: GradOf | None) -> Named:
@@ -53,9 +66,9 @@ def _by_peak(tensors: Named, is_bad: Callable[[Any], Any], text: Callable[[float
     )
 
 
-def finite(named: Named, grad_of: GradOf | None) -> Probe:
+def finite(gradients: Named) -> Probe:
     return _by_peak(
-        gradients(named, grad_of),
+        gradients,
         lambda peak: ~(peak < math.inf),
         lambda peak: f"has {'NaN' if math.isnan(peak) else 'inf'} in its gradient",
     )
@@ -71,7 +84,12 @@ def zeroed(named: Named, grad_of: GradOf | None) -> Iterator[Probe]:
 
 
 def have_grads(named: Named, grad_of: GradOf | None) -> Probe:
-    trainable = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
+    # FSDP1 leaves a parameter empty, and without a gradient, on ranks that hold none of it.
+    trainable = {
+        name: p
+        for name, p in named.items()
+        if p.requires_grad and (p.numel() or not hasattr(p, "_fsdp_flattened"))
+    }
     found = zip(trainable, gradients_of(trainable, grad_of))
     return known([(name, "has no gradient") for name, gradient in found if gradient is None])
 

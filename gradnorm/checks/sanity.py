@@ -156,7 +156,7 @@ class SanityChecks:
         if "have_grads" in checks:
             yield local.have_grads(self._named, self._grad_of)
         if "finite" in checks:
-            yield local.finite(self._named, self._grad_of)
+            yield local.finite(local.gradients(self._named, self._grad_of))
         if "zeroed" in checks:
             yield from local.zeroed(self._named, self._grad_of)
         if "lr" in checks and self._scheduler is not None:
