@@ -5,9 +5,18 @@
 #include "gather.h"
 #include "gather_update.h"
 
+namespace gradnorm {
+void bind_contents(pybind11::module_& module);
+namespace cpu {
+void bind_decide(pybind11::module_& module);
+}
+}  // namespace gradnorm
+
 PYBIND11_MODULE(_C, module) {
   using namespace gradnorm;
   bind_gather(module);
+  bind_contents(module);
+  cpu::bind_decide(module);
   bind_gather_update(module);
   bind_kernels(module, cpu::measure, cpu::statistics, cpu::apply, cpu::fingerprint);
   bind_update(module, cpu::update);

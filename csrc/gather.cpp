@@ -244,6 +244,8 @@ void bind_gather(py::module_& module) {
         result.chunks = remove_overlap(result.rows);
         return result;
       });
+  module.def("current_stream",
+             [](int index) { return current_stream({index < 0 ? kDLCPU : kDLCUDA, index}); });
   module.def("gradients_of", gradients_of);
   module.def("tabulate", tabulate);
 }

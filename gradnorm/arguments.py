@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Generator, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from .tensors import dtensor_type, is_readable, plain
 
 Tensors = Tensor | Iterable[Tensor]
 Number = Tensor | float
+Threshold = Number | str | Callable[[int], Number]  # the function is a schedule over the steps
 
 
 def listed(items: Any, name: str, warn: bool = True) -> tuple[Any, ...]:
@@ -29,7 +30,10 @@ def listed(items: Any, name: str, warn: bool = True) -> tuple[Any, ...]:
             )
     result = tuple(items)
     if warn and not result and isinstance(items, Generator):
-        warnings.warn(f"`{name}` is an empty generator, so there is nothing to do", stacklevel=4)
+        # In torch's words, which programs filter for.
+        warnings.warn(
+            f"`{name}` is an empty generator, no gradient clipping will occur.", stacklevel=4
+        )
     if len(result) > MAX_TENSORS:
         raise ValueError(f"a call takes up to {MAX_TENSORS:,} tensors, not {len(result):,}")
     return result
@@ -65,6 +69,8 @@ def scalar(value: Any, name: str) -> Number:
         return real(value, name)
     if value.numel() != 1 or value.is_complex():
         raise ValueError(f"{name} must be one real number, not {value.dtype} {list(value.shape)}")
+    if type(value) is Tensor and value.ndim == 0 and is_readable(value):
+        return float(cast(float, value.tolist()))  # unlike item(), this is no torch operation
     value = value.detach()
     if type(value) is dtensor_type():
         value = value.full_tensor()
@@ -74,11 +80,34 @@ def scalar(value: Any, name: str) -> Number:
     return value if value.dtype is torch.float64 else value.float()
 
 
+def _refuse_off(value: Any, name: str) -> None:
+    """YAML reads `off` as False, which as a number would zero every gradient."""
+    is_flag = isinstance(value, bool) or str(getattr(value, "dtype", "")).endswith("bool")
+    spelled = value.strip().lower() if isinstance(value, str) else ""
+    if value is None or (is_flag and not value) or spelled in ("off", "no", "false", "none"):
+        kind = TypeError if value is None else ValueError
+        raise kind(f'{name} must be a number, not {value!r}; for no clipping, pass "inf"')
+
+
 def threshold(value: Any, name: str) -> Number:
-    limit = value if type(value) is float else scalar(value, name)
+    if type(value) is float:
+        limit: Number = value
+    else:
+        _refuse_off(value, name)
+        limit = scalar(value, name)
     if isinstance(limit, float) and not limit >= 0:
         raise ValueError(f"{name} must be zero or more, not {limit}")
     return limit
+
+
+def live_threshold(value: Any, name: str, *, above_zero: bool = False) -> Threshold:
+    """A checked number. A tensor or a schedule is kept as it is, to be read at every step."""
+    if callable(value) and not isinstance(value, type):
+        return value
+    checked = threshold(value, name)
+    if isinstance(value, Tensor):
+        return value
+    return positive(checked, name) if above_zero else checked
 
 
 def bounded(value: Any, name: str, low: float, high: float = math.inf) -> float:

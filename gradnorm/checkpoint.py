@@ -5,44 +5,47 @@ from typing import Any
 
 from torch import Tensor
 
-VERSION = 1
+
+def stamped(owner: str, *, version: int = 1, **fields: Any) -> dict[str, Any]:
+    return {"format": f"gradnorm.{owner}", "version": version, **fields}
 
 
-def stamped(owner: str, **fields: Any) -> dict[str, Any]:
-    return {"format": f"gradnorm.{owner}", "version": VERSION, **fields}
-
-
-def require_like(saved: Any, own: Mapping[str, Any]) -> None:
-    """Raise unless `saved` has the format, keys, shapes and dtypes of `own`."""
-    kind = own["format"]
+def require_format(saved: Any, kind: str, *, versions: tuple[int, ...]) -> None:
     if not isinstance(saved, Mapping) or "format" not in saved:
         raise ValueError(f"this is not the state of a {kind}: it has no 'format'")
     if saved["format"] != kind:
         raise ValueError(f"this is the state of {saved['format']!r}, not of a {kind}")
     version = saved.get("version")
-    if version != VERSION:
-        newer = isinstance(version, int) and version > VERSION
+    if version not in versions:
+        newer = isinstance(version, int) and version > max(versions)
         raise ValueError(
-            f"this {kind} state has format version {version!r}, and this release reads {VERSION}"
-            + ("; upgrade gradnorm" if newer else "")
+            f"this {kind} state has format version {version!r}, and this release reads "
+            f"{' and '.join(map(str, versions))}" + ("; upgrade gradnorm" if newer else "")
         )
-    if problem := _difference(saved, own, "it"):
-        raise ValueError(f"cannot load this {kind} state: {problem}")
 
 
-def _difference(saved: Any, own: Any, path: str) -> str | None:
+def require_like(saved: Any, own: Mapping[str, Any]) -> None:
+    """Raise unless `saved` has the format, keys, shapes and dtypes of `own`."""
+    require_format(saved, own["format"], versions=(own["version"],))
+    if problem := difference(saved, own, "it"):
+        raise ValueError(f"cannot load this {own['format']} state: {problem}")
+
+
+def difference(saved: Any, own: Any, path: str) -> str | None:
     if isinstance(own, Mapping):
         if not isinstance(saved, Mapping):
             return f"{path} is a {type(saved).__name__}, not a dict"
         for key, value in own.items():
             if key not in saved:
                 return f"{path} lacks {key!r}"
-            if problem := _difference(saved[key], value, repr(key)):
+            if problem := difference(saved[key], value, repr(key)):
                 return problem
         return next((f"{path} has an unknown {key!r}" for key in saved if key not in own), None)
     if isinstance(own, Tensor):
         if not isinstance(saved, Tensor):
             return f"{path} is a {type(saved).__name__}, not a tensor"
+        if saved.is_meta or saved.layout is not own.layout:
+            return f"{path} is a meta or a sparse tensor, without the values"
         have, want = (f"{t.dtype} {list(t.shape)}" for t in (saved, own))
         return None if have == want else f"{path} is {have}, not {want}"
     if isinstance(own, list) and isinstance(saved, list) and saved != own:

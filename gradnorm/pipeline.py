@@ -3,23 +3,26 @@
 The drop-ins, the Clipper and the checks all read gradients through a Pipeline.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from . import _C
 from .arguments import Number
 from .backends import chosen_backend, kernels_for
+from .distributed import wire as wires
 from .distributed.names import Names
-from .distributed.shards import has_dtensor, topology_of
-from .distributed.topology import Group
+from .distributed.shards import find_shards, has_dtensor
+from .distributed.topology import Group, Topology
 from .stages.apply import bump_versions
 from .stages.gather import Gathered, gather
-from .stages.join import Joined, join, join_as_failed
+from .stages.join import Joined, Terms, join, join_header, join_without_gradients
 from .stages.measure import Measured, measure
-from .tensors import device_of
+from .tensors import device_of, first_device
 
 GradOf = Callable[[str, Any], Tensor | None]
 
@@ -34,18 +37,23 @@ def gradients_of(named: dict[str, Any], grad_of: GradOf | None) -> list[Any]:
 class Pipeline:
     """What to measure, and with which ranks."""
 
-    items: Sequence[Any] = ()  # the caller's list; a position in it is a slot
+    items: tuple[Any, ...] = ()  # the caller's list; a position in it is a slot
     of_parameters: bool = False  # whether the items are parameters, or the tensors themselves
     p: float = 2.0
     backend: str | None = None
     group: Group = None
     replicas: Group = None
     counted: bytes | None = None  # by slot, whether it enters the norm; None counts all
+    labels: Sequence[str] = ()  # by slot, for errors
     names: Names | None = None  # given these, it finds out which tensors hold NaN or inf
     per_parameter: bool = False  # whether ranks also exchange each name's norm
+    # This step's values, which the ranks compare in their all-reduce.
+    limit: Number = 1.0
+    loss_scale: Number = 1.0
+    signature: int = 0
 
     def tensors(self) -> list[Any]:
-        return _C.gradients_of(tuple(self.items)) if self.of_parameters else list(self.items)
+        return _C.gradients_of(self.items) if self.of_parameters else list(self.items)
 
     def gather(self, tensors: list[Any], *, write: bool) -> Gathered:
         return gather(
@@ -55,28 +63,75 @@ class Pipeline:
             counted=self.counted,
             group=self.group,
             replicas=self.replicas,
-            names=self.names.own if self.names else None,
+            names=self.labels,
             write=write,
             without_kernels=self.p <= 0,
         )
 
-    def measure(self, gathered: Gathered) -> Measured:
+    def terms(self) -> Terms:
+        """Of the first all-reduce of a call, which is nearly always the only one."""
+        p = self.p if 0 < self.p <= math.inf else 2.0  # a bad one is about to be reported
+        names = len(self.names.all) if self.names else 0
+        wire = wires.wire_for(p, names=names, per_name=self.per_parameter)
+        return Terms(
+            wire,
+            size=wires.size_of(wire) if self.names else wires.COMMON_SIZE,
+            limit=self.limit,
+            loss_scale=self.loss_scale,
+            signature=self.signature,
+        )
+
+    def before_measure(self, gathered: Gathered) -> None:
         if self.p <= 0 and gathered.topology.groups:
             raise ValueError(f"across ranks norm_type must be above 0, not {self.p}")
+        # Summing Partial gradients is a collective, which a rank that lacks them would not join.
+        if gathered.shards and gathered.shards.partial and gathered.topology.mesh_groups:
+            join_header(gathered, self.terms(), groups=gathered.topology.mesh_groups)
+
+    def measure(self, gathered: Gathered) -> Measured:
+        self.before_measure(gathered)
         return measure(gathered, self.p, per_tensor=self.names is not None)
 
     def join(self, gathered: Gathered, measured: Measured) -> Joined:
-        return join(
-            gathered, measured, p=self.p, names=self.names, per_parameter=self.per_parameter
-        )
+        terms, sources = self.terms(), None
+        if (size := wires.size_of(terms.wire)) > terms.size:  # a very high order
+            join_header(gathered, terms, groups=gathered.topology.groups)
+            terms = terms._replace(size=size)
+        if self.names:
+            counts = gathered.topology.counted_here(
+                self.names.measured,
+                layout_of=gathered.shards.layout_of if gathered.shards else None,
+                slots=len(gathered.tensors),
+            )
+            sources = self.names.sources(counts or b"", gathered.place().device)
+        return join(gathered, measured, terms, sources)
+
+    def _groups(self) -> tuple["dist.ProcessGroup", ...]:
+        """Those that `gather` would find, also where it has failed."""
+        parameters = self.items if self.of_parameters else ()
+        try:
+            shards = find_shards(self.tensors(), parameters)
+        except ValueError:
+            shards = find_shards([None] * len(parameters), parameters)
+        if not shards and self.group is None and self.replicas is None:
+            return ()
+        with_copies = bool(parameters or (shards and shards.partial))
+        layouts = shards.layouts if shards else ()
+        return Topology.of(layouts, self.group, self.replicas, with_copies=with_copies).groups
 
     def join_as_failed(self, _: Exception) -> None:
         """For `sharing_failure`, around everything that comes before `join`."""
         try:
-            topology = topology_of(self.items, self.group, self.replicas)
+            groups = self._groups()
         except (TypeError, ValueError):
             return  # the groups themselves are at fault, so no rank can be told
-        join_as_failed(topology, p=self.p, names=self.names, per_parameter=self.per_parameter)
+        terms = self.terms()._replace(limit=1.0, loss_scale=1.0)
+        join_without_gradients(groups, terms, near=first_device(self.items), failed=True)
+
+    def require_all_ranks(self, *, signature: int) -> None:
+        """Raise on all ranks, unless all make this call in place of their next `join`."""
+        terms = self.terms()._replace(limit=1.0, loss_scale=1.0, signature=signature)
+        join_without_gradients(self._groups(), terms, near=first_device(self.items), failed=False)
 
     def clip_one_table(self, tensors: list[Any], limit: Number | None) -> Tensor | None:
         """All stages in one call of the backend, for plain tensors on one device of one rank.

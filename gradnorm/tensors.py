@@ -1,7 +1,8 @@
 """Moving, uploading and unwrapping tensors."""
 
 import sys
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -34,19 +35,40 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type != "cpu")
 
 
+def on_device(number: Tensor | float, device: torch.device) -> Tensor | float:
+    return number if isinstance(number, float) else move(number, device)
+
+
+def first_device(items: Iterable[Any]) -> torch.device:
+    """Of the first real tensor among the items, or else the CPU."""
+    return next((x.device for x in items if isinstance(x, Tensor) and not x.is_meta), CPU)
+
+
 _captured: list[Tensor] = []  # kept alive, since each replay of a CUDA graph reads them again
 
 
 def upload(data: bytes, device: torch.device) -> Tensor:
     """Bytes as a tensor on `device`, without waiting for it."""
     if not data:
-        return torch.empty(0, dtype=torch.uint8, device=device)
+        return torch.empty(8, dtype=torch.uint8, device=device)[:0]  # so that it views as any dtype
     host = torch.frombuffer(bytearray(data), dtype=torch.uint8)
     if device.type == "cuda":
         host = torch.empty_like(host, pin_memory=True).copy_(host)
         if torch.cuda.is_current_stream_capturing():
             _captured.append(host)
     return move(host, device)
+
+
+def upload_ints(values: Iterable[int], device: torch.device) -> Tensor:
+    return upload(array("i", values).tobytes(), device).view(torch.int32)
+
+
+def upload_words(values: Iterable[int], device: torch.device) -> Tensor:
+    return upload(array("q", values).tobytes(), device).view(torch.int64)
+
+
+def upload_doubles(values: Iterable[float], device: torch.device) -> Tensor:
+    return upload(array("d", values).tobytes(), device).view(torch.float64)
 
 
 def is_wrapper(tensor: Tensor) -> bool:

@@ -3,15 +3,22 @@
 import sys
 from types import ModuleType
 
-from .clipper.report import Details, Report
+from .clipper.report import Report
 
 
 class Fields:
     """Receives the attributes of a class that is gone, for Clipper.__setstate__ to read."""
 
 
+class Values(tuple[object, ...]):
+    """Receives the fields of a named tuple that is gone, for Report.__setstate__ to read."""
+
+    def __new__(cls, *values: object) -> "Values":
+        return super().__new__(cls, values)
+
+
 _MOVED: dict[str, dict[str, type]] = {
-    "gradnorm.report": {"Report": Report, "Details": Details},
+    "gradnorm.report": {"Report": Report, "Details": Values},
     "gradnorm.skips": {"Skips": Fields},
     "gradnorm.survey": {"Survey": Fields},
 }

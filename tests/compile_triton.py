@@ -17,6 +17,7 @@ TYPES = {"rows": "*i64", "count": "i32", "chunks": "i32", "p_bits": "i64", "out"
 TYPES |= {"rounded": "*fp32", "limit": "i64", "tallies": "*i64"}
 TYPES |= {"skipped": "*u8", "lr": "*fp32"}
 TYPES |= dict.fromkeys("beta1 gain1 beta2 eps log_beta1 log_beta2 weight_decay".split(), "i64")
+OF_WORDS = [kernels.pack_kernel, kernels.unpack_kernel, kernels.decide_kernel]
 VARIANTS = [
     *((kernels.measure_kernel, {"ORDER": order}) for order in range(4)),
     (kernels.statistics_kernel, {"ORDER": 2}),
@@ -26,6 +27,7 @@ VARIANTS = [
     (kernels.advance_kernel, {}),
     (kernels.advance_kernel, {"factors": None, "skipped": None}),
     (kernels.update_kernel, {}),
+    *((kernel, {}) for kernel in OF_WORDS),
 ]
 
 architecture, folder = sys.argv[1:]
@@ -39,6 +41,9 @@ for kernel, constants in VARIANTS:
         name: "constexpr" if name in constants else TYPES.get(name, "*fp64")
         for name in kernel.arg_names
     }
-    compiled = triton.compile(ASTSource(kernel, signature, constants), target, kernels.OPTIONS)
+    options = kernels.OPTIONS
+    if any(kernel is each for each in OF_WORDS):
+        signature, options = dict.fromkeys(signature, "i64"), kernels.JOIN_OPTIONS
+    compiled = triton.compile(ASTSource(kernel, signature, constants), target, options)
     name = "-".join([kernel.__name__, *map(str, constants.values())])
     Path(folder, f"{name}.{binary}").write_bytes(compiled.asm[binary])

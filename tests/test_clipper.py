@@ -229,7 +229,7 @@ def as_bytes(clipper):
     [
         (lambda s: nn.Linear(1, 1).state_dict(), "not the state of a gradnorm.Clipper"),
         (lambda s: s | {"format": "gradnorm.MasterGrads"}, "MasterGrads"),
-        (lambda s: s | {"version": 2}, "version 2.*upgrade"),
+        (lambda s: s | {"version": 3}, "version 3.*upgrade"),
         (lambda s: s | {"skips": {"total": s["skips"]["total"]}}, "lacks 'run'"),
         (
             lambda s: s | {"state": s["state"] | {"gamma": s["state"]["gamma"][:1]}},

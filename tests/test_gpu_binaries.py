@@ -25,7 +25,7 @@ def assert_lean(cubin, kernels):
     assert len(functions) == kernels
     for code in functions:
         name = code.split()[0]
-        if "finish" not in name and "advance" not in name:
+        if not re.search("finish|advance|pack|decide", name):  # these read few numbers
             assert len(re.findall(r"LDG\.E\S*\.128", code)) >= 4, name
         if "apply" in name or "update_kernel" in name:
             assert len(re.findall(r"STG\.E\S*\.128", code)) >= 4, name
@@ -33,7 +33,7 @@ def assert_lean(cubin, kernels):
 
 @pytest.mark.nvcc
 def test_cuda(capability, tmp_path):
-    files = {"measure": 3, "statistics": 2, "apply": 2, "fingerprint": 2, "update": 3}
+    files = {"measure": 3, "statistics": 2, "apply": 2, "fingerprint": 2, "update": 3, "decide": 3}
     for name, kernels in files.items():
         source, cubin = TESTS.parent / f"csrc/cuda/{name}.cu", tmp_path / f"{name}.cubin"
         flags = ["-std=c++20", "-O3", "-cubin", "-Werror=all-warnings", f"-arch=sm_{capability}"]
@@ -47,6 +47,6 @@ def test_triton(capability, tmp_path):
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )
     cubins = list(tmp_path.glob("*.cubin"))
-    assert len(cubins) == 14
+    assert len(cubins) == 17
     for cubin in cubins:
         assert_lean(cubin, 1)

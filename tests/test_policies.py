@@ -70,8 +70,9 @@ def skip_spikes(inner):
     norms, seen = (yield), []
     while True:
         g, last = math.hypot(*norms), seen[-128:]
-        spike = len(last) >= 64 and g > np.mean(last) + 6 * np.std(last)
-        seen.append(g)
+        bound = np.mean(last) + 6 * np.std(last) if last else math.inf
+        spike = len(last) >= 64 and g > bound
+        seen.append(min(g, 2 * bound))
         norms = yield None if spike else inner.send(norms)
 
 
@@ -167,7 +168,7 @@ def test_a_constant_norm_is_no_spike_and_a_lasting_rise_is_accepted():
     assert run.clipper.skipped_steps == 0
     for _ in range(10):
         run.step([1, 2, 3])
-    assert run.clipper.skipped_steps == 4 and not run.report.skipped
+    assert run.clipper.skipped_steps == 8 and not run.report.skipped
 
 
 def test_a_policy_of_ones_own():

@@ -1,7 +1,9 @@
 """The Triton kernels, installed as gradnorm.triton_kernels. They mirror csrc/cuda."""
 
 from .apply import apply_kernel
+from .decide import decide_kernel
 from .fingerprint import fingerprint_kernel
+from .join import JOIN_OPTIONS, pack_kernel, unpack_kernel
 from .measure import finish_kernel, measure_kernel, order_of
 from .statistics import statistics_kernel
 from .table import OPTIONS
@@ -10,13 +12,17 @@ from .update import ADVANCED_ROWS, ADVANCED_WORDS, advance_kernel, update_kernel
 __all__ = [
     "ADVANCED_ROWS",
     "ADVANCED_WORDS",
+    "JOIN_OPTIONS",
     "OPTIONS",
     "advance_kernel",
     "apply_kernel",
+    "decide_kernel",
     "fingerprint_kernel",
     "finish_kernel",
     "measure_kernel",
     "order_of",
+    "pack_kernel",
     "statistics_kernel",
+    "unpack_kernel",
     "update_kernel",
 ]

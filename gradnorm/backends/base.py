@@ -79,6 +79,9 @@ class Kernels(Protocol):
 
     def apply(self, table: Table, write: Write) -> None: ...
 
+    def launch(self, name: str, arguments: tuple[Any, ...], device: torch.device) -> None:
+        """Run "pack", "unpack" or "decide", which take a struct of structs.py and no table."""
+
     def clip(self, table: Table, p: float, limit: Tensor | float | None) -> Tensor:
         """`measure` and, with a limit, `apply`, sharing their set-up. Returns the rounded norm."""
 

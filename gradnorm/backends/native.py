@@ -9,23 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._C import Table, UpdateTable
+from .._C import Table, UpdateTable, current_stream
 from ..tensors import device_of, template
 from . import availability
 from .base import Action, Norms, Settings, Write
+from .structs import address, scalar
 
 _CLIP = int(Action.CLIP)
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _scalar(number: Tensor | float) -> tuple[int, bool, float]:
-    """The fields of Scalar in csrc/arithmetic.h."""
-    if isinstance(number, float):
-        return 0, False, number
-    return number.data_ptr(), number.dtype is torch.float64, 0.0
 
 
 class _Native:
@@ -43,16 +33,16 @@ class _Native:
 
     def measure(self, table: Table, p: float, out: Norms) -> None:
         scratch = out.total.new_empty(table.scratch_size(out.per_tensor is not None))
-        addresses = tuple(map(_address, out))
+        addresses = tuple(map(address, out))
         self.module.measure(table.rows(), p, addresses, scratch.data_ptr(), self.context(table))
 
     def statistics(self, table: Table, p: float, out: Norms, tallies: Tensor) -> None:
         scratch = out.total.new_empty(table.scratch_size(out.per_tensor is not None))
-        addresses = tuple(map(_address, out)), scratch.data_ptr(), tallies.data_ptr()
+        addresses = tuple(map(address, out)), scratch.data_ptr(), tallies.data_ptr()
         self.module.statistics(table.rows(), p, *addresses, self.context(table))
 
     def apply(self, table: Table, write: Write) -> None:
-        operation = write.action, _scalar(write.value), _scalar(write.limit)
+        operation = write.action, scalar(write.value), scalar(write.limit)
         self.module.apply(table.rows(), operation, self.context(table))
 
     def clip(self, table: Table, p: float, limit: Tensor | float | None) -> Tensor:
@@ -64,7 +54,7 @@ class _Native:
         total, rounded = (norm.data_ptr(), 0) if has_fp64 else (start, norm.data_ptr())
         self.module.measure(table.rows(), p, (total, 0, rounded), start + 8, context)
         if limit is not None:  # a GPU is already reading while the overlap is worked out
-            operation = _CLIP, (total, True, 0.0), _scalar(limit)
+            operation = _CLIP, (total, True, 0.0), scalar(limit)
             self.module.apply(table.disjoint().rows(), operation, context)
         return norm
 
@@ -75,14 +65,14 @@ class _Native:
         scratch = template(device_of(table.index), torch.float64).new_empty(table.scratch_size())
         self.module.update(
             rows=table.rows(),
-            lr=_scalar(settings.lr),
+            lr=scalar(settings.lr),
             beta1=settings.beta1,
             beta2=settings.beta2,
             eps=settings.eps,
             weight_decay=settings.weight_decay,
             maximize=settings.maximize,
-            factors=_address(settings.factors),
-            skipped=_address(settings.skipped),
+            factors=address(settings.factors),
+            skipped=address(settings.skipped),
             scratch=scratch.data_ptr(),
             context=self.context(table),
         )
@@ -96,6 +86,9 @@ class CpuKernels(_Native):
 
     def context(self, table: Table | UpdateTable) -> int:
         return torch.get_num_threads()
+
+    def launch(self, name: str, arguments: tuple[Any, ...], device: torch.device) -> None:
+        getattr(self.module, name)(arguments, 0)
 
 
 def _on_its_device(method: Callable[..., Any]) -> Any:
@@ -116,6 +109,11 @@ class CudaKernels(_Native):
 
     def context(self, table: Table | UpdateTable) -> int:
         return table.stream()
+
+    def launch(self, name: str, arguments: tuple[Any, ...], device: torch.device) -> None:
+        index = -1 if device.index is None else device.index
+        with torch.cuda.device(index):
+            getattr(self.module, name)(arguments, current_stream(index))
 
     measure = _on_its_device(_Native.measure)
     statistics = _on_its_device(_Native.statistics)

@@ -5,6 +5,7 @@ import struct
 from functools import cache, cached_property
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from .._C import Table, UpdateTable
 from ..tensors import device_of, template, upload
 from . import availability
 from .base import Action, Norms, Settings, Write
+from .structs import words
 
 _PROGRAMS_PER_SM = 64
 
@@ -117,6 +119,11 @@ class TritonKernels:
                 eps=_bits(settings.eps),
                 **module.OPTIONS,
             )
+
+    def launch(self, name: str, arguments: tuple[Any, ...], device: torch.device) -> None:
+        with torch.cuda.device(-1 if device.index is None else device.index):
+            kernel = getattr(self.module, f"{name}_kernel")
+            kernel[(1,)](*words(arguments), **self.module.JOIN_OPTIONS)
 
     def _measure(
         self, rows: Tensor, table: Table, p: float, out: Norms, tallies: Tensor | None = None

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import arguments
-from ..clipper.optimizers import listed_optimizers
+from ..clipper.guard import listed_optimizers
 from ..distributed.failures import sharing_failure
 from ..distributed.topology import Group, process_group
 from ..master.grads import counterparts, data_parallel_group, masters_of, share_gradients

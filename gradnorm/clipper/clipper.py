@@ -1,68 +1,78 @@
 """The safe step of a training loop, in one read of the gradients and at most one write."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 from torch.amp import GradScaler
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
-from .. import arguments, checkpoint
-from ..arguments import Number
-from ..backends import backend_name, kernels_for
-from ..backends.base import Action, Write
+from .. import arguments
+from ..arguments import Number, Threshold
 from ..distributed.failures import sharing_failure
-from ..distributed.names import Description, Names, agree
-from ..distributed.shards import topology_of
 from ..distributed.topology import Group
-from ..pipeline import GradOf, Pipeline, gradients_of
-from ..policies.base import Policy, State, as_policy
-from ..stages.apply import apply
-from ..stages.decide import advance, decide, divisor
-from ..stages.gather import Gathered
-from ..stages.measure import Measured
-from ..tensors import CPU, FP64_DTYPES, move
-from .optimizers import is_fused, listed_optimizers, require_same_gradients, step_unless
-from .report import Details, Report, describe_faults
-from .scaler import Scaling
-from .skips import Skips
+from ..pipeline import GradOf
+from ..policies.base import Fixed, PerTensor, Policy
+from ..policies.tree import clipping_part, with_clipping_part
+from ..tracing import is_traced
+from .closures import calls_closure_first, step_with_closure
+from .engine import Engine
+from .guard import listed_optimizers
+from .parameters import agree_as_failed, agreed_parameters, find
+from .report import Report
+from .saved import as_state_dict
+from .settings import Settings
+from .sources import Source
+from .stepping import hand_over, step_unless_skipped
 
-
-class Clipped(NamedTuple):
-    report: Report
-    optimizers: list[Optimizer]
-    scaling: Scaling | None
-    remaining_scale: Tensor | None  # the loss scale that fp16 gradients still carry
+_TRACED = (
+    "a tracer cannot record a Clipper, whose state changes outside the graph. Call it outside the "
+    "traced function, or trace gradnorm.clip_grad_norm_"
+)
 
 
 class Clipper:
     """Unscales, checks and clips the gradients of `model`, and decides whether to step.
 
+    With `group`, `replicas`, DTensors or FSDP, all ranks construct it and call it together.
+
     Args:
-        model: a module, MasterGrads, parameters or named parameters.
-        max_norm: a number, a 0-d tensor or one of `gradnorm.policies`.
+        model: a module or MasterGrads, which the Clipper follows when parameters are added or
+            replaced; or parameters, named parameters or parameter groups. A group with a
+            "max_norm" is clipped on its own.
+        max_norm: a number, a 0-d tensor that is read at every step, a function of the step, or one
+            of `gradnorm.policies`. "inf" only measures.
         norm_type: the order of the norm, above 0.
         on_nonfinite: "skip" changes nothing, "poison" fills every gradient with NaN, and "raise"
             names the parameters.
-        group: the ranks that together hold one copy of the gradients.
-        counted: whether this rank's copy of a parameter enters the norm. Asked once, here.
-        grad_of: a parameter's gradient, when it is not `parameter.grad`.
+        group: the ranks that together hold one copy of the gradients. FSDP and DTensors bring
+            their own.
+        counted: whether this rank's copy of `(name, parameter)` enters the norm. Asked once each.
+        grad_of: the gradient of `(name, parameter)`, when it is not `parameter.grad`.
         per_parameter: whether reports give each parameter's norm.
-        backend: "cuda", "triton", "cpu" or "torch".
+        backend: "cuda", "triton", "cpu" or "torch". By default the best for the device.
         replicas: data-parallel ranks, which agree on overflow but do not add up their norms.
         max_consecutive_skips: more skipped steps in a row are an error. None allows any number.
+        restart_after: a policy that has left under a quarter of the norm for so many steps in a
+            row starts afresh. With None there is a warning after 50.
+        history: how many steps of each parameter's norm to keep. 0 keeps none.
 
-    With `group`, `replicas` or DTensors, all ranks construct it together.
+    Example:
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> optimizer = torch.optim.SGD(model.parameters())
+        >>> clipper = gradnorm.Clipper(model, max_norm=1.0)
+        >>> model(torch.tensor([3.0, 4.0])).backward()
+        >>> report = clipper.step(optimizer)
+        >>> report.total_norm, report.coefficient, report.skipped
+        (tensor(5.), tensor(0.2000), tensor(False))
     """
 
     def __init__(
         self,
         model: Any,
-        max_norm: Number | Policy = 1.0,
+        max_norm: Threshold | Policy = 1.0,
         norm_type: float | str = 2.0,
         on_nonfinite: str = "skip",
         group: Group = None,
@@ -73,133 +83,198 @@ class Clipper:
         *,
         replicas: Group = None,
         max_consecutive_skips: int | None = 100,
+        restart_after: int | None = None,
+        history: int | None = 256,
     ) -> None:
-        self._named: dict[str, Any] = {}
-
-        def agreed_on(own: Description) -> Description:
-            return agree(topology_of(list(self._named.values()), group, replicas), own)
-
+        given: dict[str, Any] = {
+            "max_norm": max_norm,
+            "norm_type": norm_type,
+            "on_nonfinite": on_nonfinite,
+            "group": group,
+            "counted": counted,
+            "grad_of": grad_of,
+            "per_parameter": per_parameter,
+            "backend": backend,
+            "replicas": replicas,
+            "max_consecutive_skips": max_consecutive_skips,
+            "restart_after": restart_after,
+            "history": history,
+        }
+        named: dict[str, Any] = {}  # a rank that fails needs these to find the others
         with sharing_failure(
-            lambda error: agreed_on(Description({}, error=f"{type(error).__name__}: {error}"))
+            lambda error: agree_as_failed(model, named, error, group=group, replicas=replicas)
         ):
-            self._named = arguments.named_tensors(model, "model")
-            self._policy = as_policy(max_norm)
-            p = arguments.positive(norm_type, "norm_type")
-            self._mode = arguments.choice(on_nonfinite, "on_nonfinite", ("skip", "raise", "poison"))
-            self._grad_of = arguments.callback(grad_of, "grad_of")
-            self._wants_norms = arguments.flag(per_parameter, "per_parameter")
-            limit = max_consecutive_skips
-            self._skips = Skips(
-                None if limit is None else arguments.integer(limit, "max_consecutive_skips", 0)
+            source = Source(model)
+            named |= source.read()
+            settings = Settings(**given)
+            found = find(source, settings, earlier=None)
+        self._engine = Engine(source, agreed_parameters(found, settings))
+
+    @property
+    def max_norm(self) -> Threshold | Policy:
+        """The threshold or the policy. A plain threshold can be set, from the next step on."""
+        policy = self._engine.settings.max_norm
+        return policy.max_norm if type(policy) is Fixed else policy
+
+    @max_norm.setter
+    def max_norm(self, threshold: Threshold) -> None:
+        if "_engine" not in vars(self):
+            return  # a subclass notes its argument before it passes it on
+        policy = self._engine.settings.max_norm
+        part = clipping_part(policy)
+        if threshold is policy:
+            return
+        if isinstance(threshold, Policy) or type(part) not in (Fixed, PerTensor):
+            raise ValueError(
+                f"max_norm can be set only from one plain threshold to another, and this Clipper "
+                f"has {policy.name}. Give the policy a tensor or a schedule as its threshold, or "
+                "construct a new Clipper and load this one's state with strict=False"
             )
-            if backend is not None and grad_of is None:
-                for device in {parameter.device for parameter in self._named.values()}:
-                    kernels_for(backend_name(backend), device)
-            elif backend is not None:  # the gradients may be on any device
-                backend_name(backend)
-            counts = arguments.callback(counted, "counted") or (lambda name, parameter: True)
-            each = self._wants_norms or self._policy.per_parameter
-            own = Description(
-                {name: bool(counts(name, parameter)) for name, parameter in self._named.items()},
-                has_fp64=any(t.dtype in FP64_DTYPES for t in self._named.values()),
-                settings=f"norm_type={p}, {self._mode}, per_parameter={each}, {self._policy.name}",
+        part = type(part)(threshold)  # type: ignore[call-arg]
+        self._engine.set_policy(with_clipping_part(policy, part), default=part)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if type(self) is Clipper and not name.startswith("_") and not hasattr(Clipper, name):
+            raise AttributeError(
+                f"setting {name} on a Clipper would have no effect. Only max_norm can be set; for "
+                "anything else, construct a new Clipper and load this one's state"
             )
-        agreed = agreed_on(own)
-        if agreed.error:
-            raise RuntimeError(f"cannot construct the Clipper: {agreed.error}")
-        if not agreed.counted:
-            raise ValueError("model has no parameters; if it is a generator, it was already used")
-        parameters = tuple(self._named.values())
-        self._device = parameters[0].device if parameters else CPU
-        self._names = Names(own, agreed, self._device)
-        self._pipeline = Pipeline(
-            items=parameters,
-            of_parameters=True,
-            p=p,
-            backend=backend,
-            group=group,
-            replicas=replicas,
-            counted=None if all(own.counted.values()) else bytes(own.counted.values()),
-            names=self._names,
-            per_parameter=each,
-        )
-        self._dtype = torch.float64 if agreed.has_fp64 else torch.float32
-        initial = self._policy.initial_state(len(agreed.counted))
-        self._state: State = {key: value.clone() for key, value in initial.items()}
-        self._move_state(self._device)
+        super().__setattr__(name, value)
 
     @property
     def skipped_steps(self) -> int:
         """How many steps have been skipped in all. Waits for the device."""
-        return int(self._skips.counts["total"])
+        return self._engine.watch.read().skips
 
     def clip_(self, loss_scale: Number | None = None, unscale: bool = True) -> Report:
         """Clip in place. Step the optimizer only if the report's `skipped` is false.
 
-        With `loss_scale` the norm is that of the unscaled gradients, and the same write takes the
-        scale off, unless `unscale` is false.
+        Args:
+            loss_scale: a number or a tensor by which the gradients are scaled. The norm is that of
+                the unscaled gradients.
+            unscale: whether the same write takes the loss scale off.
+
+        Returns:
+            What was found and done.
         """
-        if is_compiling():
-            return torch.compiler.disable(self.clip_)(loss_scale, unscale)
-        with sharing_failure(self._pipeline.join_as_failed):
-            scale = arguments.loss_scale(loss_scale)
-            unscale = arguments.flag(unscale, "unscale")
-            gathered = self._gather(gradients_of(self._named, self._grad_of))
-            measured = self._pipeline.measure(gathered)
-            if gathered.has_fp16 and unscale and scale is not None:
-                warnings.warn(
-                    "unscaling fp16 gradients in place flushes small ones to zero; pass "
-                    "unscale=False, or use gradnorm.MasterGrads",
-                    stacklevel=2,
-                )
-        report = self._finish(gathered, measured, scale, unscale)
-        self._skips.watch()
+        if is_traced():
+            if is_compiling() and torch.compiler.is_dynamo_compiling():
+                return torch.compiler.disable(self.clip_)(loss_scale, unscale)
+            raise RuntimeError(_TRACED)
+        report = self._engine.clip(loss_scale, unscale)
+        self._engine.watch.look()
         return report
 
     def step(
-        self, optimizer: Optimizer | Iterable[Optimizer], scaler: GradScaler | None = None
+        self,
+        optimizer: Optimizer | Iterable[Optimizer],
+        scaler: GradScaler | None = None,
+        *,
+        closure: Callable[[], Any] | None = None,
     ) -> Report:
         """Clip, then step unless the step is skipped.
 
-        It replaces `scaler.unscale_`, the clip and `scaler.step`. Call `scaler.update()` after it.
+        Every gradient that the optimizer applies has been checked for NaN and inf and unscaled
+        once, and is the tensor that was clipped. Where that cannot be made sure, it raises first.
+
+        Args:
+            optimizer: one optimizer, or several that share one norm and one decision.
+            scaler: this call replaces its `unscale_` and `step`. Call `scaler.update()` after it,
+                unless the optimizer is a wrapper that does so itself, such as accelerate's.
+            closure: computes the gradients and returns the loss, as for LBFGS. They are clipped
+                after each call of it, and a skip undoes the whole step.
+
+        Returns:
+            What was found and done. With a closure, after its last call.
         """
-        if is_compiling():
-            return torch.compiler.disable(self.step)(optimizer, scaler)
-        report, optimizers, scaling, still_scaled = self._prepare(optimizer, scaler)
-        seen = step_unless(report.skipped, optimizers, still_scaled)
-        if scaling:
-            scaling.finish(report.found_nonfinite, stepped=True)
-        self._skips.watch(may_sync=seen)
+        if is_traced():
+            if is_compiling() and torch.compiler.is_dynamo_compiling():
+                return torch.compiler.disable(self.step)(optimizer, scaler, closure=closure)
+            raise RuntimeError(_TRACED)
+        if closure is not None:
+            optimizer = listed_optimizers(optimizer)
+            if not all(map(calls_closure_first, optimizer)):
+                return self._step_with_closure(optimizer, scaler, closure)
+            with torch.enable_grad():
+                closure()
+        clipped = self._engine.clip_for(optimizer, scaler)
+        self._engine.watch.look(may_sync=step_unless_skipped(clipped))
+        return clipped.report
+
+    def _step_with_closure(
+        self, optimizers: list[Optimizer], scaler: GradScaler | None, closure: Callable[[], Any]
+    ) -> Report:
+        if len(optimizers) > 1 or (scaler is not None and scaler.is_enabled()):
+            raise ValueError(
+                "an optimizer that calls the closure by itself must come alone, and without a "
+                "scaler; use bf16, or call clip_() inside the closure"
+            )
+        engine = self._engine
+        before = engine.snapshot()
+
+        def clip() -> Report:
+            engine.restore(before)  # so that the step counts once, with its last gradients
+            clipped = engine.clip_for(optimizers, None, may_fold=False)
+            if clipped.scaling:
+                raise ValueError("a wrapper that has a scaler cannot take a closure")
+            return clipped.report
+
+        report = step_with_closure(optimizers[0], closure, clip)
+        engine.watch.look(may_sync=True)
         return report
 
     def before_step(self, optimizer: Optimizer, scaler: GradScaler | None = None) -> Report:
-        """Unscale and clip for a trainer that steps the optimizer, and its scaler, by itself.
+        """Do all of `step` but the step, for a trainer that steps the optimizer by itself.
 
-        A skipped step loses its gradients, so that the optimizer does nothing.
+        A skipped step loses its gradients, so that the optimizer does nothing. Finding that out
+        costs one host sync.
+
+        Args:
+            optimizer: the one that the trainer is about to step.
+            scaler: the trainer's, which is left as if its `unscale_` had been called.
+
+        Returns:
+            What was found and done.
         """
-        report, _, scaling, remaining_scale = self._prepare(optimizer, scaler)
-        skipped = bool(report.skipped)
-        if scaling and (skipped or remaining_scale is None):
-            scaling.finish(report.found_nonfinite, stepped=False)
-        if skipped:
-            optimizer.zero_grad(set_to_none=True)
-        self._skips.watch(may_sync=skipped)
-        return report
+        clipped = self._engine.clip_for(optimizer, scaler)
+        self._engine.watch.look(may_sync=hand_over(clipped))
+        return clipped.report
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs. Settings are not part of it.
+
+        Returns:
+            A copy of the policy's state and of the counts of steps and skips, the same on every
+            rank.
+        """
+        return as_state_dict(self._engine.saved())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Resume. Damaged or foreign state gets a ValueError that says why, and changes nothing.
+
+        Args:
+            state_dict: from `state_dict()`, of this release or an earlier one.
+            strict: whether the state of another policy, norm_type or model is an error too.
+                Otherwise the counts and whatever still fits are loaded, the rest starts afresh,
+                and a warning says which.
+        """
+        if notes := self._engine.load(state_dict, strict=arguments.flag(strict, "strict")):
+            warnings.warn(f"the Clipper resumes in part: {'; '.join(notes)}", stacklevel=2)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_survey" not in state:
             vars(self).update(state)
             return
-        # Pickled by release 0.1.0.
+        # Pickled by release 0.1.0, whose other classes gradnorm/unpickling.py stands in for.
         survey, skips = vars(state["_survey"]), vars(state["_skips"])
-        counted = dict(zip(state["_named"], survey["_counted"] or ()))
+        counted = dict(zip(state["_named"], survey["_counted"] or b"\1" * len(state["_named"])))
         Clipper.__init__(
             self,
             state["_named"],
             state["_policy"],
             norm_type=survey["p"],
             on_nonfinite=state["_mode"],
-            counted=lambda name, _: counted.get(name, True),
+            counted=None if all(counted.values()) else _Answers(counted),
             grad_of=state["_grad_of"],
             per_parameter=state["_wants_norms"],
             backend=survey["_backend"],
@@ -209,116 +284,9 @@ class Clipper:
             self.state_dict() | {"state": state["_state"], "skips": skips["counts"]}
         )
 
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of the policy's state and the skip counts. It is the same on every rank."""
-        return checkpoint.stamped(
-            "Clipper",
-            policy=self._policy.name,
-            names=list(self._names.all) if self._policy.per_parameter else [],
-            state={key: value.to("cpu", copy=True) for key, value in self._state.items()},
-            skips={key: value.to("cpu", copy=True) for key, value in self._skips.counts.items()},
-        )
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Load all of it or, with a ValueError that says why, none."""
-        checkpoint.require_like(state_dict, self.state_dict())
-        for part, tensors in (("state", self._state), ("skips", self._skips.counts)):
-            for key, tensor in tensors.items():
-                tensor.copy_(state_dict[part][key])
-        self._skips.restart()
+class _Answers(dict[str, int]):
+    """A `counted` that can be pickled again."""
 
-    def _gather(self, gradients: list[Any]) -> Gathered:
-        gathered = self._pipeline.gather(gradients, write=True)
-        if gathered.missing == len(gradients) and not gathered.topology.groups:
-            warnings.warn(
-                "the Clipper found no gradients. Call it after backward(), and construct it "
-                "after anything that replaces the model's parameters",
-                stacklevel=3,
-            )
-            gathered.device = self._device
-        return gathered
-
-    def _move_state(self, device: torch.device) -> None:
-        if self._skips.counts["run"].device != device:
-            with torch.inference_mode(False):
-                for tensors in (self._state, self._skips.counts):
-                    tensors.update({key: move(value, device) for key, value in tensors.items()})
-
-    def _prepare(self, optimizer: Any, scaler: GradScaler | None) -> Clipped:
-        """All that comes before the optimizers step."""
-        with sharing_failure(self._pipeline.join_as_failed):
-            optimizers = listed_optimizers(optimizer)
-            scaling = None
-            if scaler is not None and scaler.is_enabled():
-                scaling = Scaling(scaler, optimizers)
-            scale = scaling.scale if scaling else None
-            gradients = gradients_of(self._named, self._grad_of)
-            if scale is not None:
-                buffered = self._named.values() if self._grad_of else None
-                require_same_gradients(gradients, optimizers, buffered)
-            gathered = self._gather(gradients)
-            if gathered.has_fp16 and scale is not None and not all(map(is_fused, optimizers)):
-                raise ValueError(
-                    "fp16 gradients cannot be unscaled in place; give the optimizer the fp32 "
-                    "parameters of gradnorm.MasterGrads(model), or use a fused optimizer"
-                )
-            measured = self._pipeline.measure(gathered)
-            for flag in scaling.overflows if scaling else ():
-                seen = move(flag, measured.total.device).view(()) > 0
-                measured = measured._replace(
-                    total=measured.total + torch.where(seen, math.inf, 0.0)
-                )
-        report = self._finish(gathered, measured, scale, not gathered.has_fp16)
-        remaining = scale if gathered.has_fp16 else None
-        return Clipped(report, optimizers, scaling=scaling, remaining_scale=remaining)
-
-    def _finish(
-        self, gathered: Gathered, measured: Measured, loss_scale: Number | None, unscale: bool
-    ) -> Report:
-        """Join, decide and apply."""
-        pipeline = self._pipeline
-        norm, _, norms, present, faults = pipeline.join(gathered, measured)
-        self._move_state(norm.device)
-        scale = None if loss_scale is None else divisor(loss_scale, norm.device)
-        if scale is not None:
-            norm = norm / scale
-            norms = norms / scale if norms is not None and pipeline.per_parameter else norms
-        # Across ranks only the parameters' dtypes are agreed on, and all must judge alike.
-        dtype = torch.float64 if gathered.has_fp64 and faults is None else self._dtype
-        total = norm.to(dtype)
-        nonfinite = ~(total < torch.inf)
-        shown = norms if self._policy.per_parameter else None
-        decision = self._policy.decide(self._state, norm, shown)
-        factors = decide(
-            decision,
-            norm=norm,
-            norms=shown,
-            nonfinite=nonfinite,
-            scale=scale if unscale else None,
-            poison=self._mode == "poison",
-        )
-        report = Report(
-            total,
-            decision.max_norm.to(dtype, copy=True),
-            factors.coefficient.to(dtype),
-            nonfinite,
-            factors.skipped,
-            Details(
-                self._names.all,
-                pipeline.p,
-                norms=norms,
-                present=present,
-                faults=faults,
-                wanted=self._wants_norms,
-            ),
-        )
-        if self._mode == "raise" and nonfinite:
-            raise RuntimeError(f"{describe_faults(report)}; nothing was changed")
-        if factors.factor.ndim:
-            write = Write(Action.SCALE_EACH, self._names.by_slot(factors.factor))
-        else:
-            write = Write(Action.SCALE, factors.factor)
-        advance(self._state, decision, nonfinite)
-        self._skips.count(factors.skipped)
-        apply(gathered, write)
-        return report
+    def __call__(self, name: str, parameter: Any) -> bool:
+        return bool(self[name])

@@ -11,17 +11,56 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..distributed import wire
+from ..stages.decide import Outcome
+from ..tensors import move
 
 
-class Details(NamedTuple):
-    """Figures for each name, which stay on the device until somebody asks."""
+class Labels(NamedTuple):
+    """What a Clipper's reports have in common."""
 
     names: Sequence[str]
     p: float
-    norms: Tensor | None  # float64
-    present: Tensor | Sequence[bool] | None  # whether there was a gradient
-    faults: Tensor | None  # across ranks: the code of those that held NaN or inf, or 0
-    wanted: bool  # whether the user asked for `norms`
+    has_norms: bool  # whether the user asked for each name's norm
+    groups: Sequence[str] = ()
+    members: Sequence[Sequence[int]] | None = None  # by group, if thresholds are by name
+
+
+@dataclass(slots=True)
+class Details:
+    """The figures of one step, which stay on the device until somebody asks."""
+
+    labels: Labels
+    device: torch.device  # the gradients'
+    outcome: Outcome = field(init=False)
+    faults: Tensor | None = None  # across ranks: by name, the code of those that held NaN or inf
+    others: tuple[list[str], Tensor] | None = None  # names and norms of what was only checked
+
+    def norms(self) -> Tensor:
+        """By name, with -0.0 where there was no gradient."""
+        return self.outcome.figures[1 + len(self.labels.groups) :]
+
+    def view(self, name: str) -> Tensor:
+        outcome = self.outcome
+        if name in ("found_nonfinite", "skipped"):
+            return outcome.flags[int(name == "skipped")]
+        if name == "total_norm":
+            return outcome.values[0]
+        values = outcome.values[1:].view(2, -1)[int(name == "coefficient")]
+        return values[0] if outcome.one_threshold else values
+
+
+class GroupFigures(NamedTuple):
+    """One group in one step. Where thresholds are by parameter, these are the smallest.
+
+    Attributes:
+        norm: the group's norm before clipping.
+        max_norm: its threshold.
+        coefficient: the factor that it was given.
+    """
+
+    norm: float
+    max_norm: float
+    coefficient: float
 
 
 def layer_of(name: str) -> str:
@@ -40,73 +79,184 @@ def _combined(norms: list[float], p: float) -> float:
     return peak * math.fsum((norm / peak) ** p for norm in norms) ** (1 / p)
 
 
+def _is_absent(norm: float) -> bool:
+    return norm == 0 and math.copysign(1, norm) < 0
+
+
+class _OnHost(NamedTuple):
+    total_norm: float
+    skipped: float
+    max_norms: list[float]
+    coefficients: list[float]
+    groups: dict[str, GroupFigures]
+    norms: dict[str, float]
+
+
 @dataclass(frozen=True, eq=False)
 class Report:
-    """Its fields are tensors on the gradients' device, and later steps leave them alone."""
+    """One step of a Clipper. Its methods wait for the device.
 
-    total_norm: Tensor  # before clipping, without the loss scale
-    max_norm: Tensor  # like `coefficient`, one for each of `names` under a per-parameter policy
-    coefficient: Tensor  # 1 for a skipped step and NaN for a poisoned one
+    The fields are tensors on the gradients' device, and later steps leave them alone.
+
+    Attributes:
+        total_norm: the norm of all gradients before clipping, without the loss scale.
+        max_norm: the threshold. It has an entry for each of `names` under a per-parameter policy,
+            and otherwise one for each of `groups()` if there are any.
+        coefficient: the factor, shaped like `max_norm`. It is 1 on a skipped step, and NaN on a
+            poisoned one.
+        found_nonfinite: whether a gradient held NaN or inf, or the norm itself overflowed.
+        skipped: whether the optimizer must not step, for that reason or for a spike.
+    """
+
+    total_norm: Tensor
+    max_norm: Tensor
+    coefficient: Tensor
     found_nonfinite: Tensor
-    skipped: Tensor  # whether the optimizer must not step
+    skipped: Tensor
     _details: Details = field(repr=False)
+
+    def __getattr__(self, name: str) -> Tensor:
+        """Each field is a view, made when it is first used: five would cost more than the step."""
+        if name.startswith("_") or name not in self.__dataclass_fields__:
+            raise AttributeError(f"a Report has no {name!r}")
+        vars(self)[name] = tensor = move(self._details.view(name), self._details.device)
+        return tensor
 
     @property
     def names(self) -> list[str]:
         """The parameters of all ranks."""
-        return list(self._details.names)
+        return list(self._details.labels.names)
 
     def norms(self) -> dict[str, float]:
-        """The norm of each gradient before clipping. Needs `per_parameter=True`."""
-        if not self._details.wanted:
+        """Each gradient's norm before clipping. Needs `per_parameter=True`.
+
+        Returns:
+            Names to norms, without the parameters that had no gradient.
+        """
+        if not self._details.labels.has_norms:
             raise RuntimeError("norms() needs Clipper(..., per_parameter=True)")
-        return self._fetch([])[1]
+        return self._fetch().norms
+
+    def groups(self) -> dict[str, GroupFigures]:
+        """The figures of each group, under `PerGroup` or parameter groups with a "max_norm".
+
+        Returns:
+            Each pattern or parameter group, and then "default", to its `norm`, `max_norm` and
+            `coefficient`. Without groups it is empty.
+        """
+        return self._fetch().groups
 
     def nonfinite(self, ranks: bool = False) -> Any:
-        """The names whose gradients held NaN or inf or, with `ranks`, a dict of names to ranks."""
-        names, _, norms, _, faults, _ = self._details
-        if faults is not None:
-            codes = zip(names, faults.tolist())
+        """The parameters whose gradients held NaN or inf.
+
+        Args:
+            ranks: whether to say on which ranks.
+
+        Returns:
+            A list of names or, with `ranks`, a dict of names to lists of ranks.
+        """
+        details, names = self._details, self._details.labels.names
+        found, here = {}, [details.others] if details.others else []
+        if details.faults is not None:
+            codes = zip(names, details.faults.tolist())
             found = {n: wire.ranks_in(code, dist.get_world_size()) for n, code in codes if code}
         else:
-            assert norms is not None
-            me = dist.get_rank() if dist.is_initialized() else 0
-            found = {n: [me] for n, norm in zip(names, norms.tolist()) if not norm < math.inf}
+            here.insert(0, (list(names), details.norms()))
+        me = dist.get_rank() if dist.is_initialized() else 0
+        for listed, norms in here:
+            found |= {n: [me] for n, norm in zip(listed, norms.tolist()) if not norm < math.inf}
         return found if ranks else list(found)
 
     def metrics(
         self, prefix: str = "grad/", layer_of: Callable[[str], str] = layer_of
     ) -> dict[str, float]:
-        """Floats for a logger, fetched with one copy. `per_parameter` adds each layer's norm."""
-        scalars = {
-            "norm": self.total_norm,
-            "max_norm": self.max_norm.min(),
-            "coefficient": self.coefficient.min(),
-            "skipped": self.skipped,
-        }
-        values, norms = self._fetch(list(scalars.values()))
-        layers = defaultdict(list)
-        for name, norm in norms.items():
-            layers[layer_of(name)].append(norm)
-        return {prefix + key: value for key, value in zip(scalars, values)} | {
-            f"{prefix}layer/{layer}": _combined(members, self._details.p)
-            for layer, members in layers.items()
-        }
+        """Floats for a logger, fetched with one copy.
 
-    def _fetch(self, scalars: list[Tensor]) -> tuple[list[float], dict[str, float]]:
-        names, _, norms, present, _, wanted = self._details
-        parts = [*scalars, *(t for t in (norms, present) if wanted and isinstance(t, Tensor))]
-        values = torch.cat([part.double().view(-1) for part in parts]).tolist()
-        head, rest = values[: len(scalars)], values[len(scalars) :]
-        flags = present if isinstance(present, Sequence) else rest[len(names) :]
-        return head, {name: norm for name, norm, had in zip(names, rest, flags) if had}
+        Args:
+            prefix: the start of every key.
+            layer_of: gives the layer of a parameter's name.
+
+        Returns:
+            "norm", "skipped", and the smallest "max_norm" and "coefficient". With groups, also
+            each one's figures under "group/", and with `per_parameter` each layer's norm under
+            "layer/".
+        """
+        host = self._fetch()
+        found = {
+            "norm": host.total_norm,
+            "max_norm": min(host.max_norms),
+            "coefficient": min(host.coefficients),
+            "skipped": host.skipped,
+        }
+        for label, figures in host.groups.items():
+            found |= {f"group/{label}/{key}": value for key, value in figures._asdict().items()}
+        layers = defaultdict(list)
+        for name, norm in host.norms.items():
+            layers[layer_of(name)].append(norm)
+        p = self._details.labels.p
+        found |= {f"layer/{layer}": _combined(members, p) for layer, members in layers.items()}
+        return {prefix + key: value for key, value in found.items()}
+
+    def _fetch(self) -> _OnHost:
+        labels, outcome = self._details.labels, self._details.outcome
+        wanted = len(labels.groups) + len(labels.names) * labels.has_norms
+        parts = outcome.flags[1:], outcome.values, outcome.figures[1:][:wanted]
+        skipped, total_norm, *rest = torch.cat([part.double() for part in parts]).tolist()
+        size = len(outcome.values) // 2
+        max_norms, coefficients, norms = rest[:size], rest[size : 2 * size], rest[2 * size :]
+        entries = labels.members or [[group] for group in range(len(labels.groups))]
+        groups = {
+            label: GroupFigures(
+                norm,
+                max_norm=min((max_norms[at] for at in own), default=math.inf),
+                coefficient=min((coefficients[at] for at in own), default=1.0),
+            )
+            for label, norm, own in zip(labels.groups, norms, entries)
+        }
+        by_name = zip(labels.names, norms[len(groups) :])
+        present = {name: norm for name, norm in by_name if not _is_absent(norm)}
+        return _OnHost(total_norm, skipped, max_norms, coefficients, groups=groups, norms=present)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(self._details, Details):
+            return
+        # Pickled by release 0.1.0.
+        names, p, norms, present, faults, has_norms = state["_details"]
+        details = Details(Labels(names, p, has_norms), self.total_norm.device, faults=faults)
+        norms = self.total_norm.new_zeros(0) if norms is None else norms
+        if present is not None:
+            norms = norms.where(torch.as_tensor(present, device=norms.device) != 0, -0.0)
+        thresholds = torch.broadcast_tensors(self.max_norm, self.coefficient)
+        details.outcome = Outcome(
+            torch.cat([self.total_norm.view(1).double(), norms]),
+            values=torch.cat([tensor.reshape(-1) for tensor in (self.total_norm, *thresholds)]),
+            flags=torch.stack([self.found_nonfinite, self.skipped]),
+            one_threshold=not thresholds[0].ndim,
+        )
+        vars(self)["_details"] = details
+
+
+def report_of(details: Details) -> Report:
+    report = object.__new__(Report)
+    vars(report)["_details"] = details
+    return report
+
+
+def summary_of(report: Report) -> dict[str, float]:
+    """The norm, the smallest coefficient and the skip, without the work of `metrics`."""
+    outcome = report._details.outcome
+    skipped, norm, *rest = torch.cat([outcome.flags[1:], outcome.values]).tolist()
+    return {"norm": norm, "coefficient": min(rest[len(rest) // 2 :]), "skipped": skipped}
 
 
 def describe_faults(report: Report, most: int = 10) -> str:
     across_ranks = report._details.faults is not None
     found = report.nonfinite(ranks=True)
     if not found:
-        return f"the norm is {report.total_norm.item()}, although no gradient holds NaN or inf"
+        norm = report.total_norm.item()
+        where = " that the Clipper was given" if across_ranks else ""
+        return f"the norm is {norm}, although no gradient{where} holds NaN or inf"
     places = [
         repr(name) + (f" on {wire.describe_ranks(ranks)}" if across_ranks else "")
         for name, ranks in list(found.items())[:most]

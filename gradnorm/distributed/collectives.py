@@ -21,7 +21,9 @@ def collective_device(group: "dist.ProcessGroup", near: torch.device = CPU) -> t
         return CPU
     if near.type == accelerator.type:
         return near
-    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+    # The current device comes last: without set_device, it is the first GPU on every rank.
+    current = torch.device(accelerator.type, torch.accelerator.current_device_index())
+    return group.bound_device_id or current
 
 
 def all_reduce(buffer: Tensor, groups: Iterable["dist.ProcessGroup"], *, maximum: bool) -> Tensor:
@@ -49,10 +51,13 @@ def compare_checksums(checksum: Tensor, failed: Tensor, group: "dist.ProcessGrou
     return Compared(differ=bounds[0] != ~bounds[1], failed=bounds[2] != 0)
 
 
-def gather_objects(value: Any, group: "dist.ProcessGroup") -> dict[int, Any]:
+def gather_objects(
+    value: Any, group: "dist.ProcessGroup", near: torch.device = CPU
+) -> dict[int, Any]:
     """Each rank's value, by its rank in the world."""
     values: list[Any] = [None] * group.size()
-    dist.all_gather_object(values, value, group)
+    with torch.accelerator.device_index(collective_device(group, near).index):
+        dist.all_gather_object(values, value, group)
     return dict(zip(dist.get_process_group_ranks(group), values))
 
 

@@ -23,7 +23,7 @@ class Shards:
     layouts: list[Layout]  # each distinct one
     layout_of: list[int]  # by slot, an index into `layouts`, or -1 for a plain tensor
     absent: list[tuple[int, int]]  # each missing gradient's layout, and position among DTensors
-    partial: bool = False
+    partial: tuple[int, ...] = ()  # the layouts that have a Partial placement
 
     def summed(self) -> list[Any]:
         """The local tensors, with copies that hold the full sums in place of Partial ones."""
@@ -149,18 +149,21 @@ def find_shards(tensors: Sequence[Any], parameters: Sequence[Any]) -> Shards | N
         return None
     uniform = {*map(type, tensors)} == {dtensor_type()}
     out = _all_dtensors(tensors) if uniform else _some_dtensors(tensors, parameters)
-    for _, placements in out.layouts:
-        for placement in placements:
-            if placement.is_partial():
-                out.partial = True
-                if placement.reduce_op not in ("sum", "avg"):
-                    raise ValueError(f"cannot scale a {placement!r} tensor; redistribute it first")
+    for layout, (_, placements) in enumerate(out.layouts):
+        if partials := [placement for placement in placements if placement.is_partial()]:
+            out.partial += (layout,)
+        for each in partials:
+            # A subclass, such as the one of a norm's result, combines its parts in another way.
+            if type(each).__name__ != "Partial" or each.reduce_op not in ("sum", "avg"):
+                raise ValueError(f"cannot scale a {each!r} tensor; redistribute it first")
     return out if out.layouts else None
 
 
-def topology_of(items: Sequence[Any], group: Group = None, replicas: Group = None) -> Topology:
+def topology_of(
+    items: Sequence[Any], group: Group = None, replicas: Group = None, *, with_copies: bool = False
+) -> Topology:
     """From the parameters alone, for when there are no gradients to go by."""
     shards = find_shards(items, ())
     if not shards and group is None and replicas is None:
         return ALONE
-    return Topology.of(shards.layouts if shards else (), group, replicas)
+    return Topology.of(shards.layouts if shards else (), group, replicas, with_copies=with_copies)

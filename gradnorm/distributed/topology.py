@@ -32,6 +32,7 @@ class Plan(NamedTuple):
     counts: tuple[bool, ...]  # whether this rank's copy counts: by layout, then plain tensors
     weights: tuple[int, ...]  # for each layout; they sum to 0 over the ranks that hold it
     everywhere: tuple[bool, ...]  # for each layout, whether every reduced rank holds it
+    group_in_mesh: bool  # whether all ranks of `group` hold one of the layouts
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,14 +41,21 @@ class Topology:
     plan: Plan
 
     @staticmethod
-    def of(layouts: Sequence[Layout], group: Group, replicas: Group) -> "Topology":
+    def of(
+        layouts: Sequence[Layout], group: Group, replicas: Group, *, with_copies: bool
+    ) -> "Topology":
+        """`with_copies` also joins ranks that hold only replicas of a DTensor.
+
+        They add nothing to the norm, but hear of each other's NaN, errors and Partial gradients.
+        """
         group, replicas = process_group(group), process_group(replicas, "replicas")
         plan = _plan(
             tuple((weakref.ref(mesh), placements) for mesh, placements in layouts),
             None if group is None else weakref.ref(group),
             None if replicas is None else weakref.ref(replicas),
-            dist.get_rank(),
-            dist.get_world_size(),
+            me=dist.get_rank(),
+            world=dist.get_world_size(),
+            with_copies=with_copies,
         )
         named = {"world": dist.group.WORLD, "replicas": replicas}
         groups: list[Any] = [
@@ -56,6 +64,11 @@ class Topology:
         ]
         # `group` comes last: pipeline stages may each have meshes of their own.
         return Topology(tuple(groups if group is None else [*groups, group]), plan)
+
+    @property
+    def mesh_groups(self) -> tuple["dist.ProcessGroup", ...]:
+        """The first of `groups`, as far as their ranks hold the same DTensors as this one."""
+        return self.groups if self.plan.group_in_mesh else self.groups[: len(self.plan.axes)]
 
     def counted_here(
         self, chosen: bytes | None, *, layout_of: Sequence[int] | None, slots: int
@@ -68,7 +81,7 @@ class Topology:
         return owned if chosen is None else bytes(map(min, owned, chosen))
 
 
-ALONE = Topology((), Plan((), (True,), (), ()))
+ALONE = Topology((), Plan((), counts=(True,), weights=(), everywhere=(), group_in_mesh=False))
 
 
 def _is_sharded(placement: Any) -> bool:
@@ -82,7 +95,15 @@ def mesh_ranks(mesh: Any, dims: Sequence[int]) -> set[int]:
 
 
 @lru_cache(maxsize=64)
-def _plan(weak_layouts: Any, weak_group: Any, weak_replicas: Any, me: int, world: int) -> Plan:
+def _plan(
+    weak_layouts: Any,
+    weak_group: Any,
+    weak_replicas: Any,
+    *,
+    me: int,
+    world: int,
+    with_copies: bool,
+) -> Plan:
     layouts = [(mesh(), placements) for mesh, placements in weak_layouts]
     held = [i for i, (mesh, _) in enumerate(layouts) if mesh.get_coordinate() is not None]
     sets: list[list[tuple[str | tuple[int, int], set[int]]]] = [
@@ -98,20 +119,29 @@ def _plan(weak_layouts: Any, weak_group: Any, weak_replicas: Any, me: int, world
     # All axes of the widest layout come first, since experts' meshes split the same ranks anew.
     sets.sort(key=lambda axes: -math.prod(len(ranks) for _, ranks in axes))
     candidates = [axis for axes in sets for axis in axes]
+    required = len(candidates)
+    for i in held if with_copies else ():
+        mesh, placements = layouts[i]
+        candidates += [
+            ((i, d), mesh_ranks(mesh, [d])) for d, p in enumerate(placements) if not _is_sharded(p)
+        ]
     if candidates and not weak_group and any(layouts[i][0].size() == world for i in held):
         # One collective then serves every dimension, and replicas hear of each other's NaNs.
         candidates = [("world", set(range(world)))]
 
     # Groups are laid out on a grid, so reducing over two of them spans the sums of their offsets.
     covered = set(dist.get_process_group_ranks(weak_group())) if weak_group else {me}
+    in_mesh = any(covered <= mesh_ranks(layouts[i][0], range(layouts[i][0].ndim)) for i in held)
     outside = {me}
     axes = []
-    for axis, ranks in candidates:
+    for at, (axis, ranks) in enumerate(candidates):
         if ranks <= covered:
             if axis == "replicas" and weak_group and len(ranks) > 1:
                 raise ValueError("`replicas` must share no rank but this one with `group`")
             continue
         if ranks & covered != {me}:
+            if at >= required:
+                continue
             raise ValueError(
                 f"ranks {sorted(ranks)} partly overlap the other ranks that the norm is reduced "
                 "over; pass a `group` that spans them all"
@@ -129,4 +159,10 @@ def _plan(weak_layouts: Any, weak_group: Any, weak_replicas: Any, me: int, world
         counts.append(min(outside) in holders and me == min(mesh_ranks(mesh, copies) & covered))
         weights.append(0 if not holders else len(holders) - 1 if me == min(holders) else -1)
         everywhere.append(holders == covered)
-    return Plan(tuple(axes), (*counts, me == min(outside)), tuple(weights), tuple(everywhere))
+    return Plan(
+        tuple(axes),
+        counts=(*counts, me == min(outside)),
+        weights=tuple(weights),
+        everywhere=tuple(everywhere),
+        group_in_mesh=in_mesh,
+    )

@@ -1,44 +1,44 @@
-"""How norms and ranks are written into the float64 buffer of the all-reduce.
+"""The shape of the all-reduce's float64 buffer, which csrc/join.h fills, and the codes of ranks.
 
 Its size never depends on the number of ranks.
 """
 
 import math
+from functools import cache
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._C import HEADER_SIZE
+from ..backends.structs import Wire
+
 _MASK_RANKS = 52  # as many as a float64 has exact bits for
 _ONE_RANK = 2.0**36
+# The drop-ins send this much whatever their norm_type, so that ranks that differ in it still meet.
+# It holds any order up to about 100.
+COMMON_SIZE = HEADER_SIZE + 132
 
 
-def by_maximum(p: float) -> bool:
-    """Above 2^21 the largest rank's norm is the whole norm, to 1e-5 on a million ranks."""
-    return p > 2**21
+@cache
+def wire_for(p: float, *, names: int = 0, per_name: bool = False) -> Wire:
+    if p > 2**21:  # the largest rank's norm is then the whole norm, to 1e-5 on a million ranks
+        return Wire(
+            p, units=1, first_exponent=0.0, exponent_step=0.0, names=names, per_name=per_name
+        )
+    step = min(1800 / p, 900.0)  # so that a sum which overflows in one unit is normal in the next
+    step = step // 2 * 2 or step  # even exponents scale without rounding
+    first = -1074 + (step // 4 * 2 or step / 2)
+    units = math.ceil((1023 - first) / step) + 1
+    return Wire(p, units, first_exponent=first, exponent_step=step, names=names, per_name=per_name)
 
 
-def _units(p: float, device: torch.device) -> Tensor:
-    """A sum of powers can overflow or vanish, so it travels in several units, smallest first."""
-    step = min(1800 / p, 900)
-    first, last = -1074 + step / 2, 1023
-    count = math.ceil((last - first) / step) + 1
-    return torch.logspace(first, last, count, base=2, dtype=torch.float64, device=device)
+def size_of(wire: Wire) -> int:
+    return HEADER_SIZE + wire.units + wire.names * (2 + wire.units if wire.per_name else 1)
 
 
-def encode_norms(norms: Tensor, p: float) -> Tensor:
-    if by_maximum(p):
-        return norms.abs()  # clears a NaN's sign, which puts its bits above inf's
-    return (norms[:, None] / _units(p, norms.device)).pow_(p).view(-1)
-
-
-def decode_norms(joined: Tensor, p: float, count: int) -> Tensor:
-    if by_maximum(p):
-        return joined
-    units = _units(p, joined.device)
-    norms = joined.view(count, -1).pow(1 / p).mul_(units)
-    first_that_fits = norms[:, :-1].isinf().sum(1, keepdim=True)
-    return norms.gather(1, first_that_fits).view(-1)
+def fault_codes(buffer: Tensor, wire: Wire) -> Tensor:
+    """By name, the code of the ranks whose gradient held NaN or inf, or 0."""
+    return buffer[HEADER_SIZE + wire.units :][: wire.names]
 
 
 def rank_code() -> float:

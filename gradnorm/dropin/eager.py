@@ -17,6 +17,7 @@ from ..distributed.topology import Group
 from ..pipeline import Pipeline
 from ..stages.apply import apply
 from ..stages.gather import Gathered
+from ..stages.join import unpack_total
 
 
 def _gather(pipeline: Pipeline, tensors: list[Any], *, write: bool) -> Gathered:
@@ -58,7 +59,7 @@ def clip_norm(
             pipeline.items = arguments.listed(given, "parameters" if of_parameters else "tensors")
         finally:  # a rank that fails needs both the items and p to join the others
             pipeline.p = arguments.order(norm_type)
-        limit = arguments.threshold(max_norm, "max_norm")
+        limit = pipeline.limit = arguments.threshold(max_norm, "max_norm")
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
         write, tensors = not _is_unbounded(limit), pipeline.tensors()
@@ -69,13 +70,11 @@ def clip_norm(
         gathered = _gather(pipeline, tensors, write=write)
         measured = pipeline.measure(gathered)
 
-    total, result = measured.total, measured.rounded
     if gathered.topology.groups:
-        joined = pipeline.join(gathered, measured)
-        total = joined.total
-        result = total.to(torch.float64 if joined.has_fp64 else torch.float32, copy=True)
+        measured = unpack_total(gathered, pipeline.join(gathered, measured), pipeline.terms().wire)
+    total, result = measured.total, measured.rounded
     if dtype is not None:
-        result = total.to(dtype)
+        result = total.to(result.device, dtype)
     if error_if_nonfinite and not result.isfinite():
         raise RuntimeError(
             f"The total norm of order {pipeline.p} for gradients from `parameters` is non-finite, "

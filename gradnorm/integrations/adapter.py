@@ -1,5 +1,6 @@
-"""A Clipper inside a trainer that steps the optimizer, and its scaler, by itself."""
+"""What the adapters of all trainers share: a Clipper for an optimizer, its warnings and its log."""
 
+import math
 import warnings
 from typing import Any
 
@@ -8,46 +9,75 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from ..clipper import Clipper
-from ..clipper.report import Report, describe_faults
-from ..master.grads import has_flat_shards
-from ..tensors import stepped_parameters
-
-
-def clipper_for(model: nn.Module, optimizer: Optimizer, settings: dict[str, Any]) -> Clipper:
-    if has_flat_shards(model) and settings.get("group") is None:
-        raise ValueError(
-            "FSDP1's shards look like whole gradients; pass its process group as `group`"
-        )
-    names = {id(parameter): name for name, parameter in model.named_parameters()}
-    stepped = {id(parameter): parameter for parameter in stepped_parameters([optimizer])}
-    named = [(name, stepped.pop(key)) for key, name in names.items() if key in stepped]
-    return Clipper([*named, *stepped.values()], **settings)
+from ..clipper.report import Report, describe_faults, summary_of
+from ..clipper.settings import Settings
+from ..clipper.sources import Stepped
 
 
 def check_settings(settings: dict[str, Any]) -> None:
     """Wrong settings should fail on the user's line, and not once training has begun."""
-    local = {
-        key: value
-        for key, value in settings.items()
-        if key not in ("group", "replicas", "counted", "backend")
-    }
-    Clipper([nn.Parameter()], **local)
+    Settings(**settings)
 
 
-def clip_or_drop(
-    clipper: Clipper, optimizer: Optimizer, *, scaler: GradScaler | None, step: int
-) -> Report:
-    """`Clipper.before_step`, with a warning that says why a step was skipped."""
-    report = clipper.before_step(optimizer, scaler)
-    if report.skipped:
-        cause = (
-            describe_faults(report)
-            if report.found_nonfinite
-            else f"the norm {report.total_norm.item():.4g} is a spike"
+class Interval:
+    """The steps since the last log, so that a spike between two logs leaves a trace."""
+
+    def __init__(self) -> None:
+        self._steps = self._clipped = self._skipped = 0
+        self._largest, self._largest_at = -math.inf, -1
+
+    def add(self, metrics: dict[str, float], step: int) -> None:
+        self._steps += 1
+        self._skipped += bool(metrics["skipped"])
+        self._clipped += metrics["coefficient"] < 1
+        if self._largest < metrics["norm"] < math.inf:  # NaN and inf show as skips
+            self._largest, self._largest_at = metrics["norm"], step
+
+    def metrics(self) -> dict[str, float]:
+        largest = {"largest_norm": self._largest, "largest_norm_step": self._largest_at}
+        return (largest if self._largest_at >= 0 else {}) | {
+            "clipped_share": self._clipped / self._steps,
+            "skipped_share": self._skipped / self._steps,
+        }
+
+
+class Adapter:
+    """A Clipper inside a trainer that steps the optimizer, and its scaler, by itself."""
+
+    def __init__(self, clipper: Clipper, stepped: Stepped | None = None) -> None:
+        self.clipper, self._stepped = clipper, stepped
+        self.report: Report | None = None  # of the latest step
+        self._interval: Interval | None = None
+
+    @staticmethod
+    def of(
+        model: nn.Module, optimizer: Optimizer, *, wrapper: nn.Module, settings: dict[str, Any]
+    ) -> "Adapter":
+        """`model` gives the names, and `wrapper`, the module that the trainer runs, the layout."""
+        stepped = Stepped(model, optimizer, wrapper=wrapper)
+        return Adapter(Clipper(stepped, **settings), stepped)
+
+    def before_step(self, optimizer: Optimizer, *, scaler: GradScaler | None, step: int) -> Report:
+        if self._stepped:
+            self._stepped.optimizer = optimizer  # the trainer may have replaced it
+        return self.note(self.clipper.before_step(optimizer, scaler), step)
+
+    def note(self, report: Report, step: int) -> Report:
+        """Count a step for the next log, and warn if it was skipped."""
+        self.report, self._interval = report, self._interval or Interval()
+        self._interval.add(metrics := summary_of(report), step)
+        if metrics["skipped"]:
+            cause = f"the norm {metrics['norm']:.4g} is a spike"
+            cause = describe_faults(report) if report.found_nonfinite else cause
+            warnings.warn(f"gradnorm skipped step {step}: {cause}", stacklevel=3)
+        return report
+
+    def take_metrics(self, prefix: str = "grad/") -> dict[str, float]:
+        """The latest step's metrics, and those of the interval, which then starts again."""
+        interval, self._interval = self._interval, None
+        if self.report is None:
+            return {}
+        counts = {"skipped_steps": self.clipper.skipped_steps} | (
+            interval.metrics() if interval else {}
         )
-        warnings.warn(f"gradnorm skipped step {step}: {cause}", stacklevel=2)
-    return report
-
-
-def metrics_of(clipper: Clipper, report: Report, prefix: str = "grad/") -> dict[str, float]:
-    return report.metrics(prefix) | {f"{prefix}skipped_steps": clipper.skipped_steps}
+        return self.report.metrics(prefix) | {prefix + key: value for key, value in counts.items()}

@@ -1,23 +1,24 @@
 """A Clipper in Lightning: `Trainer(callbacks=[ClipperCallback()])`."""
 
+import warnings
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import DeepSpeedStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from torch.optim import Optimizer
 
-from ..arguments import Number
+from ..arguments import Threshold
 from ..clipper import Clipper, Report
 from ..policies import Policy
 from ..tensors import stepped_parameters
-from .adapter import check_settings, clip_or_drop, clipper_for, metrics_of
+from .adapter import Adapter, check_settings
 
 
 class ClipperCallback(Callback):
     """Clips with a Clipper for each optimizer, in place of `gradient_clip_val`.
 
     Args:
-        max_norm: a number, a 0-d tensor or one of `gradnorm.policies`.
+        max_norm: a number, a 0-d tensor, a function of the step, or one of `gradnorm.policies`.
         settings: any other arguments of `gradnorm.Clipper`.
 
     Attributes:
@@ -25,13 +26,17 @@ class ClipperCallback(Callback):
         report: the report of the latest step.
     """
 
-    def __init__(self, max_norm: Number | Policy = 1.0, **settings: Any) -> None:
+    def __init__(self, max_norm: Threshold | Policy = 1.0, **settings: Any) -> None:
         self._settings = settings | {"max_norm": max_norm}
         check_settings(self._settings)
-        self.clippers: list[Clipper] = []
-        self.report: Report | None = None  # of the latest step
+        self._adapters: list[Adapter] = []
+        self.report: Report | None = None
         self._saved: list[Any] = []
-        self._sizes: list[int] = []
+        self._ran_backward = False  # in this batch
+
+    @property
+    def clippers(self) -> list[Clipper]:
+        return [adapter.clipper for adapter in self._adapters]
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.gradient_clip_val:
@@ -39,36 +44,51 @@ class ClipperCallback(Callback):
         if isinstance(trainer.strategy, DeepSpeedStrategy):
             raise ValueError("DeepSpeed clips inside its own engine, where a Clipper cannot reach")
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.clippers = [
-            clipper_for(pl_module, each, self._settings) for each in trainer.optimizers
+    def _add_adapters(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        wrapper = pl_module if trainer.model is None else trainer.model
+        self._adapters += [
+            Adapter.of(pl_module, optimizer, wrapper=wrapper, settings=self._settings)
+            for optimizer in trainer.optimizers[len(self._adapters) :]
         ]
-        self._sizes = [len(stepped_parameters([each])) for each in trainer.optimizers]
-        if self._saved and len(self._saved) != len(self.clippers):
-            raise ValueError(
-                f"the checkpoint has {len(self._saved)} Clippers, not {len(self.clippers)}"
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._adapters = []
+        self._add_adapters(trainer, pl_module)
+        if self._saved and len(self._saved) != len(self._adapters):
+            warnings.warn(
+                f"the checkpoint has {len(self._saved)} Clippers, not {len(self._adapters)}, so "
+                "all start afresh",
+                stacklevel=2,
             )
-        for clipper, state in zip(self.clippers, self._saved):
-            clipper.load_state_dict(state)
+        elif self._saved:
+            for clipper, state in zip(self.clippers, self._saved):
+                clipper.load_state_dict(state, strict=False)
         self._saved = []
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._ran_backward = False
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._ran_backward = True
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
-        parameters, at = stepped_parameters([optimizer]), trainer.optimizers.index(optimizer)
-        alone = self._settings.get("group") is self._settings.get("replicas") is None
-        if alone and all(parameter.grad is None for parameter in parameters):
-            return  # training_step returned None, and Lightning leaves the scaler alone
-        if len(parameters) != self._sizes[at]:  # a fine-tuning schedule has added some
-            state, self._sizes[at] = self.clippers[at].state_dict(), len(parameters)
-            self.clippers[at] = clipper_for(pl_module, optimizer, self._settings)
-            if not state["names"]:  # a state for each parameter starts afresh
-                self.clippers[at].load_state_dict(state)
+        self._add_adapters(trainer, pl_module)  # a callback may have added an optimizer
+        at = trainer.optimizers.index(optimizer)
+        sharded = isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy)
+        alone = (
+            not sharded and self._settings.get("group") is self._settings.get("replicas") is None
+        )
+        if alone and all(parameter.grad is None for parameter in stepped_parameters([optimizer])):
+            return
         scaler, step = getattr(trainer.precision_plugin, "scaler", None), trainer.global_step
-        self.report = clip_or_drop(self.clippers[at], optimizer, scaler=scaler, step=step)
+        if scaler is not None and pl_module.automatic_optimization and not self._ran_backward:
+            return  # training_step returned None, so Lightning neither steps nor updates the scaler
+        self.report = self._adapters[at].before_step(optimizer, scaler=scaler, step=step)
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if trainer.loggers and every and (step // len(self.clippers) + 1) % every == 0:
-            metrics = metrics_of(self.clippers[at], self.report, f"grad{at or ''}/")
+        if trainer.loggers and every and (step // len(self._adapters) + 1) % every == 0:
+            metrics = self._adapters[at].take_metrics(f"grad{at or ''}/")
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step)
 

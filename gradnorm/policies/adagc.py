@@ -3,17 +3,23 @@
 import torch
 from torch import Tensor
 
-from ..arguments import bounded, integer, positive
+from ..arguments import Threshold, bounded, integer, live_threshold
 from ..backends.torch_ops import coefficient
-from .base import Decision, Policy, State, zeros
+from .base import BuiltIn, Decision, State, limit_like, zeros
 
 
-class AdaGC(Policy):
-    """Clips each gradient to `ratio` times a running mean of its clipped norm (arXiv 2502.11034).
+class AdaGC(BuiltIn):
+    """Clips each gradient to a running mean of its own clipped norm (arXiv 2502.11034).
 
-    For the first `warmup_steps`, and until its own norm is first above 0, a gradient is clipped
-    globally to `max_norm`. A norm of 0 leaves the mean as it is: an idle expert would otherwise
-    need thousands of steps to win its threshold back.
+    A norm of 0 leaves the mean as it is: an idle expert would otherwise need thousands of steps
+    to win its threshold back.
+
+    Args:
+        ratio: the threshold, as a multiple of the mean.
+        beta: the share of the mean that each step keeps.
+        warmup_steps: for so long, and until its norm is first above 0, a gradient is clipped
+            together with all others.
+        max_norm: the threshold for that: a number, a 0-d tensor or a function of the step.
     """
 
     per_parameter = True
@@ -23,11 +29,11 @@ class AdaGC(Policy):
         ratio: float = 1.04,
         beta: float = 0.99,
         warmup_steps: int = 100,
-        max_norm: float = 1.0,
+        max_norm: Threshold = 1.0,
     ) -> None:
         self.ratio, self.beta = bounded(ratio, "ratio", 1), bounded(beta, "beta", 0, 1)
         self.warmup_steps = integer(warmup_steps, "warmup_steps", 0)
-        self.max_norm = positive(max_norm, "max_norm")
+        self.max_norm = live_threshold(max_norm, "max_norm", above_zero=True)
 
     def initial_state(self, parameters: int) -> State:
         return {"steps": zeros(), "gamma": zeros(parameters)}
@@ -35,11 +41,11 @@ class AdaGC(Policy):
     def decide(self, state: State, norm: Tensor, norms: Tensor | None) -> Decision:
         assert norms is not None
         steps, gamma = state["steps"] + 1, state["gamma"]
-        known = gamma > 0
+        known, overall = gamma > 0, limit_like(norm, self.max_norm)
         adaptive = known & (steps > self.warmup_steps)
-        limit = torch.where(adaptive, self.ratio * gamma, self.max_norm)
+        limit = torch.where(adaptive, self.ratio * gamma, overall)
         factors = torch.where(
-            adaptive, (limit / norms).clamp(max=1), coefficient(norm, self.max_norm)
+            adaptive, (limit / norms.abs()).clamp(max=1), coefficient(norm, overall)
         )
         clipped = factors * norms
         least = torch.where(known, gamma.minimum(clipped), clipped)

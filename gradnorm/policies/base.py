@@ -1,12 +1,14 @@
-"""What a policy is, and the one with a fixed threshold."""
+"""What a policy is, and the two with a plain threshold."""
 
+import inspect
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import arguments
+from ..arguments import Threshold
 from ..tensors import move
 
 __all__ = ["Decision", "Fixed", "Policy", "State", "as_policy", "zeros"]
@@ -20,7 +22,7 @@ class Decision(NamedTuple):
     Attributes:
         max_norm: the threshold, 0-d or with an entry for each parameter.
         state: the policy's state after this step.
-        coefficient: a factor to use in place of min(max_norm / (norm + 1e-6), 1).
+        coefficient: a factor of 0 or more, to use in place of min(max_norm / (norm + 1e-6), 1).
         skip: a 0-d bool, which skips the step if it is true.
     """
 
@@ -31,9 +33,22 @@ class Decision(NamedTuple):
 
 
 class Policy(ABC):
-    """A rule for the threshold. It holds settings only, and the Clipper holds its state."""
+    """A rule for the threshold. It holds settings only, and the Clipper holds its state.
 
-    per_parameter = False  # whether `decide` gets each parameter's norm
+    Attributes:
+        per_parameter: set it in a subclass whose `decide` needs each parameter's norm.
+
+    Example:
+        >>> class TwiceTheLast(gradnorm.policies.Policy):
+        ...     def initial_state(self, parameters):
+        ...         return {"last": torch.tensor(torch.inf, dtype=torch.float64)}
+        ...
+        ...     def decide(self, state, norm, norms):
+        ...         return gradnorm.policies.Decision(2 * state["last"], {"last": norm})
+        >>> clipper = gradnorm.Clipper(torch.nn.Linear(2, 1), TwiceTheLast())
+    """
+
+    per_parameter = False
 
     @property
     def name(self) -> str:
@@ -41,35 +56,118 @@ class Policy(ABC):
         return type(self).__name__
 
     def initial_state(self, parameters: int) -> State:
-        """Tensors whose shapes and dtypes never change. The Clipper moves them to its device."""
+        """The state before the first step.
+
+        Args:
+            parameters: how many there are, on all ranks together.
+
+        Returns:
+            Tensors whose shapes and dtypes never change. The Clipper moves them to its device.
+        """
         return {}
 
     @abstractmethod
     def decide(self, state: State, norm: Tensor, norms: Tensor | None) -> Decision:
-        """Take this step's float64 norms. Change no argument, and read no value on the host.
+        """The rule for one step. It changes no argument, and reads no value on the host.
 
-        If the norm is not finite, the result is thrown away.
+        Args:
+            state: the state after the last step.
+            norm: the float64 norm of all gradients, without the loss scale.
+            norms: each parameter's norm with `per_parameter`, and otherwise None.
+
+        Returns:
+            The threshold and the next state. That state is dropped if `norm` is 0, NaN or inf.
         """
 
 
-class Fixed(Policy):
-    def __init__(self, max_norm: arguments.Number) -> None:
-        checked = arguments.threshold(max_norm, "max_norm")
-        # A tensor is read anew at every step, so that a schedule can change it in place.
-        self.max_norm = max_norm if isinstance(max_norm, Tensor) else checked
+def is_built_in(policy: Policy) -> bool:
+    """False for a user's subclass of a built-in policy too."""
+    return type(policy).__module__.startswith("gradnorm.policies.")
+
+
+class BuiltIn(Policy):
+    """Refuses an assignment that would have no effect."""
+
+    _read_once: ClassVar[tuple[str, ...]] = ()  # settings that shape the state
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        kind = type(self)
+        if is_built_in(self) and not name.startswith("_"):
+            if name not in inspect.signature(kind).parameters:
+                raise AttributeError(f"{kind.__name__} has no setting {name!r}")
+            if name in self._read_once and hasattr(self, name):
+                raise AttributeError(
+                    f"{kind.__name__}.{name} is read once; construct a new policy and Clipper"
+                )
+        super().__setattr__(name, value)
+
+
+def limit_like(norm: Tensor, max_norm: Any) -> Tensor:
+    """A number or a tensor, as a float64 beside `norm`. The Clipper has evaluated any schedule."""
+    limit = arguments.threshold(max_norm, "max_norm")
+    if isinstance(limit, Tensor):
+        return move(limit, norm.device).double()
+    return torch.full_like(norm, limit)
+
+
+class Fixed(BuiltIn):
+    """Clips all gradients together to one threshold. A Clipper makes this of a plain `max_norm`.
+
+    Args:
+        max_norm: a number, a 0-d tensor that is read at every step, or a function of the step.
+    """
+
+    def __init__(self, max_norm: Threshold) -> None:
+        self.max_norm = arguments.live_threshold(max_norm, "max_norm")
 
     def decide(self, state: State, norm: Tensor, norms: Tensor | None) -> Decision:
-        limit = arguments.threshold(self.max_norm, "max_norm")
-        if isinstance(limit, Tensor):
-            return Decision(move(limit, norm.device).double(), state)
-        return Decision(torch.full_like(norm, limit), state)
+        return Decision(limit_like(norm, self.max_norm), state)
+
+
+class PerTensor(BuiltIn):
+    """Clips each gradient by its own norm, as Keras's `clipnorm` does.
+
+    Args:
+        max_norm: a number, a 0-d tensor that is read at every step, or a function of the step.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> model(torch.tensor([3.0, 4.0])).backward()
+        >>> gradnorm.Clipper(model, gradnorm.policies.PerTensor(2.5)).clip_().coefficient
+        tensor([0.5000, 1.0000])
+    """
+
+    per_parameter = True
+
+    def __init__(self, max_norm: Threshold) -> None:
+        self.max_norm = arguments.live_threshold(max_norm, "max_norm")
+
+    def decide(self, state: State, norm: Tensor, norms: Tensor | None) -> Decision:
+        assert norms is not None
+        return Decision(limit_like(norm, self.max_norm).expand_as(norms), state)
 
 
 def as_policy(max_norm: Any) -> Policy:
+    """A policy for whatever may stand in the place of a Clipper's threshold.
+
+    Args:
+        max_norm: a policy, or what `Fixed` takes.
+
+    Returns:
+        That policy, or a Fixed one.
+    """
     if isinstance(max_norm, type) and issubclass(max_norm, Policy):
         raise TypeError(f"max_norm must be a policy, not its class; write {max_norm.__name__}()")
     return max_norm if isinstance(max_norm, Policy) else Fixed(max_norm)
 
 
 def zeros(*shape: int) -> Tensor:
+    """Float64 zeros on the CPU, for an initial state.
+
+    Args:
+        shape: the sizes, or none for a 0-d tensor.
+
+    Returns:
+        The new tensor.
+    """
     return torch.zeros(shape, dtype=torch.float64, device="cpu")

@@ -3,17 +3,23 @@
 import torch
 from torch import Tensor
 
-from ..arguments import bounded, flag, integer, positive
+from ..arguments import Threshold, bounded, flag, integer, live_threshold
 from ..backends.torch_ops import coefficient
-from .base import Decision, Policy, State, zeros
+from .base import BuiltIn, Decision, State, limit_like, zeros
 
 
-class ClipMeter(Policy):
-    """Clips to a share `thresh` above a running mean that a spike can barely move.
+class ClipMeter(BuiltIn):
+    """Clips to a little above a running mean that a spike can barely move.
 
-    `min_max` also limits how fast the mean falls, `mean` clips to the mean itself, and `init`
-    starts the mean at the first norm and not at 1.
+    Args:
+        mom: the share of the mean that each step keeps.
+        thresh: how far above the mean the threshold is, and a norm may count, as a share of it.
+        min_max: whether a norm also counts as at most that far below the mean.
+        mean: whether to clip to the mean itself.
+        init: whether the mean starts at the first norm, and not at 1.
     """
+
+    _read_once = ("init",)
 
     def __init__(
         self,
@@ -31,7 +37,7 @@ class ClipMeter(Policy):
         return {"value": zeros() + (not self.init)}
 
     def decide(self, state: State, norm: Tensor, norms: Tensor | None) -> Decision:
-        value = torch.where(state["value"] > 0, state["value"], norm)  # 0 could never grow
+        value = torch.where(state["value"] > 0, state["value"], norm)  # 0 means that none was seen
         seen = norm.minimum(value * (1 + self.thresh))
         if self.min_max:
             seen = seen.maximum(value * (1 - self.thresh))
@@ -39,10 +45,14 @@ class ClipMeter(Policy):
         return Decision(value if self.mean else value * (1 + self.thresh), {"value": value})
 
 
-class ZClip(Policy):
-    """Pulls a norm whose z-score is above `z_thresh` back towards the mean (arXiv 2504.02507).
+class ZClip(BuiltIn):
+    """Pulls an unusually large norm back towards the running mean (arXiv 2504.02507).
 
-    `max_norm` caps the threshold, and is the threshold for the first `warmup_steps`.
+    Args:
+        alpha: the share of the mean and the variance that each step keeps.
+        z_thresh: the z-score above which a norm is pulled back.
+        warmup_steps: for so long it only learns the mean, and clips to `max_norm`.
+        max_norm: a cap on the threshold: a number, a 0-d tensor or a function of the step.
     """
 
     def __init__(
@@ -50,11 +60,11 @@ class ZClip(Policy):
         alpha: float = 0.97,
         z_thresh: float = 2.5,
         warmup_steps: int = 25,
-        max_norm: float = 1.0,
+        max_norm: Threshold = 1.0,
     ) -> None:
         self.alpha, self.z_thresh = bounded(alpha, "alpha", 0, 1), bounded(z_thresh, "z_thresh", 0)
         self.warmup_steps = integer(warmup_steps, "warmup_steps", 1)
-        self.max_norm = positive(max_norm, "max_norm")
+        self.max_norm = live_threshold(max_norm, "max_norm", above_zero=True)
 
     def initial_state(self, parameters: int) -> State:
         return {"steps": zeros(), "mean": zeros(), "variance": zeros()}
@@ -70,10 +80,11 @@ class ZClip(Policy):
         rate = torch.where(warming, steps.reciprocal(), 1 - self.alpha)
         new_mean = mean.lerp(target, rate)
         square = (target - new_mean) * (target - torch.where(warming, mean, new_mean))
-        limit = torch.where(warming, self.max_norm, target.clamp(max=self.max_norm))
+        cap = limit_like(norm, self.max_norm)
+        limit = torch.where(warming, cap, target.minimum(cap))
         return Decision(
             limit,
             {"steps": steps, "mean": new_mean, "variance": variance.lerp(square, rate)},
             # On most steps the threshold is the norm itself, and nothing needs to be written.
-            coefficient=torch.where(norm > limit, coefficient(norm, limit), 1.0),
+            coefficient=torch.where(norm <= limit, 1.0, coefficient(norm, limit)),
         )

@@ -5,23 +5,32 @@ import math
 import torch
 from torch import Tensor
 
-from ..arguments import Number, bounded, integer
-from .base import Decision, Policy, State, as_policy, zeros
+from ..arguments import Threshold, bounded, integer
+from .base import BuiltIn, Decision, Fixed, Policy, State, as_policy, zeros
+
+SPIKE_WINDOW = "spikes.norms"
 
 
 def _pushed(window: Tensor, norm: Tensor) -> Tensor:
     return torch.cat([window[1:], norm.view(1)])
 
 
-class AutoClip(Policy):
-    """Clips to a percentile of the last `history` norms, this one included (arXiv 2007.14469)."""
+class AutoClip(BuiltIn):
+    """Clips to a percentile of the latest norms (arXiv 2007.14469).
+
+    Args:
+        percentile: from 0 to 100.
+        history: how many norms it is taken of, this step's included.
+    """
+
+    _read_once = ("history",)
 
     def __init__(self, percentile: float = 10.0, history: int = 1000) -> None:
         self.percentile = bounded(percentile, "percentile", 0, 100)
         self.history = integer(history, "history", 1)
 
     def initial_state(self, parameters: int) -> State:
-        return {"norms": zeros(self.history) + math.inf}  # free places sort last
+        return {"norms": zeros(self.history) + math.inf}  # empty entries sort last
 
     def decide(self, state: State, norm: Tensor, norms: Tensor | None) -> Decision:
         window = _pushed(state["norms"], norm)
@@ -33,49 +42,70 @@ class AutoClip(Policy):
         return Decision(low.lerp(high, place.frac()), {"norms": window})
 
 
-class SkipSpikes(Policy):
-    """Skips a step whose norm is over `sigmas` deviations above the mean of the last `window`.
+class SkipSpikes(BuiltIn):
+    """Skips a step whose norm is far above the latest ones.
 
-    Other steps are clipped by `max_norm`, a number or a policy, which never sees a spike. The
-    window does, so that a lasting rise stops being skipped.
+    A spike enters the window, so that a lasting rise is soon accepted. It enters as at most twice
+    the bound, so that it does not hide the next one.
+
+    Args:
+        max_norm: what clips the other steps: a threshold, or a policy, which never sees a spike.
+        sigmas: the bound, in standard deviations above the window's mean.
+        window: how many norms are kept.
+        warmup_steps: nothing is skipped before so many are in.
     """
+
+    _read_once = ("window",)
+    inner: Policy
 
     def __init__(
         self,
-        max_norm: Number | Policy = 1.0,
+        max_norm: Threshold | Policy = 1.0,
         sigmas: float = 6.0,
         window: int = 128,
         warmup_steps: int = 64,
     ) -> None:
-        self.inner = as_policy(max_norm)
-        if isinstance(self.inner, SkipSpikes):
-            raise ValueError("max_norm already skips spikes")
-        self.per_parameter = self.inner.per_parameter
+        self.max_norm = max_norm
         self.sigmas, self.window = bounded(sigmas, "sigmas", 0), integer(window, "window", 2)
         self.warmup_steps = integer(warmup_steps, "warmup_steps", 2)
         if self.warmup_steps > self.window:
             raise ValueError(f"warmup_steps ({warmup_steps}) must not exceed window ({window})")
 
     @property
+    def max_norm(self) -> Threshold | Policy:
+        return self.inner
+
+    @max_norm.setter
+    def max_norm(self, max_norm: Threshold | Policy) -> None:
+        inner, old = as_policy(max_norm), vars(self).get("inner")
+        if isinstance(inner, SkipSpikes):
+            raise ValueError("max_norm already skips spikes")
+        if old is not None and not type(old) is type(inner) is Fixed:
+            raise AttributeError("only a plain threshold can be set; construct a new policy")
+        vars(self).update(inner=inner, per_parameter=inner.per_parameter)
+
+    @property
     def name(self) -> str:
         return f"SkipSpikes({self.inner.name})"
 
     def initial_state(self, parameters: int) -> State:
-        return {
-            **self.inner.initial_state(parameters),
-            "spikes.norms": zeros(self.window) + math.nan,
-        }
+        return {**self.inner.initial_state(parameters), SPIKE_WINDOW: empty_window(self)}
 
     def decide(self, state: State, norm: Tensor, norms: Tensor | None) -> Decision:
         inner = dict(state)
-        window = inner.pop("spikes.norms")
+        window = inner.pop(SPIKE_WINDOW)
         mean = window.nanmean()
         bound = mean + self.sigmas * (window - mean).square().nanmean().sqrt()
         # The margin keeps the rounding of the mean from making a spike of a constant norm.
         spike = (norm > bound * (1 + 1e-12)) & (window[-self.warmup_steps] >= 0)
+        entering = torch.where(bound > 0, norm.minimum(2 * bound), norm)
         decision = self.inner.decide(inner, norm, norms)
         kept = {key: torch.where(spike, old, decision.state[key]) for key, old in inner.items()}
         return decision._replace(
-            state={**kept, "spikes.norms": _pushed(window, norm)},
+            state={**kept, SPIKE_WINDOW: _pushed(window, entering)},
             skip=spike if decision.skip is None else spike | decision.skip,
         )
+
+
+def empty_window(policy: SkipSpikes) -> Tensor:
+    return zeros(policy.window) + math.nan

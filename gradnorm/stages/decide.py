@@ -1,64 +1,226 @@
-"""Stage 4, decide: from norm, threshold and loss scale to a factor, without leaving the device.
+"""Stage 4, decide: from norms, thresholds and the loss scale to factors, on the device.
 
-The drop-in functions need only the coefficient, which the apply kernel works out for itself.
+The kernel is csrc/decide.h. The drop-in functions need only one coefficient, which the apply
+kernel works out for itself.
 """
 
-import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..backends import torch_ops
-from ..policies.base import Decision, State
-from ..tensors import move
+from ..arguments import Number
+from ..backends import structs
+from ..backends.base import Action, Write
+from ..backends.structs import DecideArguments, Input, Rule, Scalar, Wire, address, scalar
+from ..policies.base import Decision, Policy
+from ..policies.state import FlatState
+from ..policies.tree import Shape, constant_limits
+from ..tensors import move, on_device, template, upload_doubles, upload_ints, upload_words
+from .gather import Place
+
+_BOTH = structs.PREPARE | structs.CONCLUDE
 
 
-class Factors(NamedTuple):
-    coefficient: Tensor
-    factor: Tensor  # what the gradients are multiplied by
-    skipped: Tensor
+class Memory(NamedTuple):
+    """What the kernel carries from one step to the next."""
+
+    counters: Tensor
+    state: FlatState
+    history: Tensor | None
 
 
-def divisor(loss_scale: Tensor | float, device: torch.device) -> Tensor | float:
-    """A scale on the device cannot be refused without a sync, so a bad one gives a NaN norm."""
-    if not isinstance(loss_scale, Tensor):
-        return loss_scale
-    scale = move(loss_scale, device).double().view(())
-    return torch.where((scale > 0) & (scale < math.inf), scale, math.nan)
+@dataclass(slots=True)
+class Outcome:
+    """What the kernel wrote for one step. A Report's fields are views of these."""
+
+    figures: Tensor  # float64 norms: the total, each group's and each name's
+    values: Tensor  # the total, then each threshold, then each coefficient
+    flags: Tensor  # found_nonfinite and skipped
+    one_threshold: bool
 
 
-def decide(
-    decision: Decision,
-    *,
-    norm: Tensor,
-    norms: Tensor | None,
-    nonfinite: Tensor,
-    scale: Tensor | float | None,
-    poison: bool,
-) -> Factors:
-    """`scale` is the loss scale to take off. A skipped step gets the factor 1, and no write."""
-    coefficient = decision.coefficient
-    if coefficient is None:
-        measured = norms if decision.max_norm.ndim and norms is not None else norm
-        coefficient = torch_ops.coefficient(measured, decision.max_norm)
-    coefficient = coefficient.double()
-    invalid = coefficient.isnan()  # from a bad threshold on the device
-    skipped = nonfinite | (invalid.any() if invalid.ndim else invalid)
-    if decision.skip is not None:
-        skipped = skipped | decision.skip
+class _Thresholds(NamedTuple):
+    """One of the three ways in which thresholds divide the gradients."""
 
-    def unless_skipped(value: Tensor) -> Tensor:
-        value = value.masked_fill(skipped, 1)
-        return value.masked_fill_(nonfinite, math.nan) if poison else value
-
-    applied = unless_skipped(coefficient)
-    factor = applied if scale is None else unless_skipped(coefficient / scale)
-    return Factors(applied, factor, skipped)
+    size: int
+    address: int
+    write: Write
 
 
-def advance(state: State, decision: Decision, nonfinite: Tensor) -> None:
-    """In place, so that a captured graph carries the state from one replay to the next."""
-    updated = {key: torch.where(nonfinite, old, decision.state[key]) for key, old in state.items()}
-    for key, new in updated.items():
-        state[key].copy_(new)
+class Decider:
+    """The kernel's tables for one Clipper on one device. They hold addresses: never pickle one."""
+
+    def __init__(
+        self,
+        place: Place,
+        memory: Memory,
+        *,
+        wire: Wire,
+        shape: Shape,
+        slot_of_name: Sequence[int],
+        slots: int,
+        on_nonfinite: str,
+        restart_after: int | None,
+    ) -> None:
+        self.kernels, self.device = place
+        self._state, self._shape = memory.state, shape
+        self._kept: list[object] = [memory, memory.state.bytes, memory.state.initial_bytes]
+        self._double = template(self.device, torch.float64)
+        self._single = template(self.device, torch.float32)
+        self._bool = template(self.device, torch.bool)
+        self._factors = self._double.new_empty(max(slots, 1))
+        groups, names = len(shape.members), wire.names
+        self.first_name = 1 + groups  # in `figures`
+        self._figures_size = self.first_name + names
+        plan = structs.DecidePlan(
+            wire,
+            slots=slots,
+            groups=groups,
+            slot_of_name=self._ints(slot_of_name),
+            group_starts=self._ints([0, *accumulate(map(len, shape.members))]),
+            members=self._ints([name for members in shape.members for name in members]),
+            on_nonfinite=structs.ON_NONFINITE.index(on_nonfinite),
+            counters=memory.counters.data_ptr(),
+            factors=self._factors.data_ptr(),
+            state=memory.state.bytes.data_ptr(),
+            initial_state=memory.state.initial_bytes.data_ptr(),
+            state_bytes=len(memory.state.bytes),
+            restart_after=restart_after or 0,
+            history=address(memory.history),
+            history_length=0 if memory.history is None else len(memory.history),
+        )
+        self._plan = self._struct(plan)
+
+        name_of_slot = [0] * slots  # slots past the names are checked only, and never written
+        for name, slot in enumerate(slot_of_name):
+            if slot >= 0:
+                name_of_slot[slot] = name
+        self._one = self._thresholds(0, adaptive=shape.adaptive[:1], index_of_slot=None)
+        self._each = self._one
+        if shape.by_name:
+            adaptive = [shape.adaptive[group] for group in shape.group_of_name]
+            self._each = self._thresholds(
+                self.first_name, adaptive=adaptive, index_of_slot=name_of_slot
+            )
+        elif groups:
+            by_slot = [shape.group_of_name[name] for name in name_of_slot]
+            self._each = self._thresholds(1, adaptive=shape.adaptive, index_of_slot=by_slot)
+        self._group_limits = self._double.new_empty(groups)
+        self._uploaded_limits: list[float] = []
+        self.write = self._one.write  # for the latest step
+
+    def _ints(self, values: Sequence[int]) -> int:
+        self._kept.append(tensor := upload_ints(values, self.device))
+        return tensor.data_ptr()
+
+    def _struct(self, fields: tuple[object, ...]) -> int:
+        self._kept.append(tensor := upload_words(structs.words(fields), self.device))
+        return tensor.data_ptr()
+
+    def _thresholds(
+        self, first_norm: int, *, adaptive: Sequence[bool], index_of_slot: Sequence[int] | None
+    ) -> _Thresholds:
+        fields = structs.Thresholds(
+            len(adaptive),
+            first_norm,
+            index_of_slot=0 if index_of_slot is None else self._ints(index_of_slot or [0]),
+            adaptive=self._ints(adaptive),
+        )
+        if index_of_slot is None:
+            write = Write(Action.SCALE, self._factors[0])
+        else:
+            write = Write(Action.SCALE_EACH, self._factors)
+        return _Thresholds(len(adaptive), self._struct(fields), write)
+
+    def new_figures(self) -> Tensor:
+        return self._double.new_empty(self._figures_size)
+
+    def decide(
+        self,
+        policy: Policy,
+        norms: Input,
+        figures: Tensor,
+        *,
+        loss_scale: Number | None,
+        unscale: bool,
+        fp64: bool,
+    ) -> Outcome:
+        """`policy` has no schedule left in it. Afterwards `write` holds the factors."""
+        held: list[object] = []  # tensors whose addresses the kernel gets
+        scale = structs.ONE if loss_scale is None else self._scalar(loss_scale, held)
+        start = figures.data_ptr()
+        if (limits := constant_limits(policy)) is not None:
+            phases, thresholds = _BOTH, self._each
+            stride = len(limits) > 1
+            limit = self._scalar(self._stacked(limits) if stride else limits[0], held)
+            rule = Rule(thresholds.address, limit, stride)
+        else:
+            prepare = DecideArguments(self._plan, structs.PREPARE, start, scale, norms)
+            self.kernels.launch("decide", prepare, self.device)
+            shown = figures[1:] if self._shape.members or self._shape.by_name else None
+            decision = policy.decide(dict(self._state.tensors), figures[0], shown)
+            phases, (thresholds, rule) = structs.CONCLUDE, self._rule_of(decision, held)
+        values = (self._double if fp64 else self._single).new_empty(1 + 2 * thresholds.size)
+        flags = self._bool.new_empty(2)
+        arguments = DecideArguments(
+            self._plan,
+            phases,
+            figures=start,
+            loss_scale=scale,
+            input=norms,
+            rule=rule,
+            unscale=unscale,
+            report=values.data_ptr(),
+            report_fp64=fp64,
+            flags=flags.data_ptr(),
+        )
+        self.kernels.launch("decide", arguments, self.device)
+        self.write = thresholds.write
+        return Outcome(figures, values, flags, one_threshold=thresholds is self._one)
+
+    def _scalar(self, number: Number, held: list[object]) -> Scalar:
+        held.append(number := on_device(number, self.device))
+        return scalar(number)
+
+    def _stacked(self, limits: list[Number]) -> Tensor:
+        """The groups' thresholds. Numbers are sent again only when they change."""
+        numbers = [0.0 if isinstance(limit, Tensor) else limit for limit in limits]
+        if numbers != self._uploaded_limits:
+            self._group_limits.copy_(upload_doubles(numbers, self.device))
+            self._uploaded_limits = numbers
+        if not any(isinstance(limit, Tensor) for limit in limits):
+            return self._group_limits
+        pairs = zip(limits, self._group_limits)
+        return torch.stack([move(a, self.device) if isinstance(a, Tensor) else b for a, b in pairs])
+
+    def _rule_of(self, decision: Decision, held: list[object]) -> tuple[_Thresholds, Rule]:
+        limit, coefficients, skip = decision.max_norm, decision.coefficient, decision.skip
+        several = limit.ndim or (coefficients is not None and coefficients.ndim)
+        thresholds = self._each if several else self._one
+
+        def checked(tensor: Tensor, field: str, dtype: torch.dtype, size: int) -> Tensor:
+            if tensor.ndim > 1 or tensor.numel() not in (1, size):
+                raise ValueError(
+                    f"the policy's {field} has the shape {list(tensor.shape)}, not [] or [{size}]. "
+                    "For an entry for each parameter, set per_parameter = True on the policy"
+                )
+            held.append(tensor := move(tensor, self.device).to(dtype).resolve_neg().contiguous())
+            return tensor
+
+        limit = checked(limit, "max_norm", torch.float64, thresholds.size)
+        if coefficients is not None:
+            coefficients = checked(coefficients, "coefficient", torch.float64, thresholds.size)
+            held.append(coefficients := coefficients.expand(thresholds.size).contiguous())
+        held.append(next_state := self._state.flattened(decision.state))
+        return thresholds, Rule(
+            thresholds.address,
+            scalar(limit),
+            limit_stride=limit.numel() > 1,
+            coefficients=address(coefficients),
+            skip=0 if skip is None else checked(skip, "skip", torch.bool, 1).data_ptr(),
+            next_state=address(next_state),
+        )

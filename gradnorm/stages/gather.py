@@ -4,6 +4,7 @@ Every refusal happens here, before anything is written.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,10 +18,26 @@ from ..backends.base import Kernels
 from ..distributed.collectives import collective_device
 from ..distributed.shards import Shards, find_shards, starts_with_dtensor
 from ..distributed.topology import ALONE, Group, Topology
-from ..tensors import CPU, FP64_DTYPES, device_of
+from ..tensors import CPU, FP64_DTYPES, device_of, first_device
 
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _DTYPES |= {torch.complex32, torch.complex64, torch.complex128}
+
+
+class Place(NamedTuple):
+    """Where the join and decide kernels run."""
+
+    kernels: Kernels
+    device: torch.device
+
+
+def place_on(device: torch.device, backend: str | None = None) -> Place:
+    """With this backend if it has kernels there, else with any. The CPU serves other devices."""
+    kernels = None
+    with suppress(RuntimeError):
+        kernels = kernels_for(chosen_backend(backend), device)
+    kernels = kernels or kernels_for("auto", device)
+    return Place(kernels, device) if kernels else place_on(CPU)
 
 
 class Part(NamedTuple):
@@ -46,6 +63,12 @@ class Gathered:
     has_fp16: bool = False
     shards: Shards | None = None
     topology: Topology = ALONE
+    backend: str = "auto"
+
+    def place(self) -> Place:
+        if self.parts and self.parts[0].device == self.device:
+            return Place(self.parts[0].kernels, self.device)
+        return place_on(self.device, self.backend)
 
 
 def _check(item: Any, name: str) -> None:
@@ -75,14 +98,19 @@ def gather(
     With `as_bytes` any dtype is taken, and only row-major tensors go into a table.
     """
     backend = chosen_backend(backend)
-    out = Gathered(tensors, counted)
+    out = Gathered(tensors, counted, backend=backend)
     if not (sharded := starts_with_dtensor(tensors)):
         tables, fallback, out.missing = _C.tabulate(tensors, counted, as_bytes)
     # With `names` it is a Clipper's call, whose grad_of may give plain buffers for DTensors.
     if sharded or fallback or out.missing or names:
         out.shards = find_shards(tensors, parameters)
     if out.shards or group is not None or replicas is not None:
-        out.topology = Topology.of(out.shards.layouts if out.shards else (), group, replicas)
+        out.topology = Topology.of(
+            out.shards.layouts if out.shards else (),
+            group,
+            replicas,
+            with_copies=bool(parameters or (out.shards and out.shards.partial)),
+        )
         out.tensors = out.shards.locals if out.shards else tensors
         layouts = out.shards.layout_of if out.shards else None
         out.counted = out.topology.counted_here(counted, layout_of=layouts, slots=len(tensors))
@@ -113,7 +141,7 @@ def gather(
         out.fallback = [slot for slot in fallback if out.tensors[slot].numel()]
     if out.missing == len(tensors) and out.topology.groups:
         # A result on the CPU would make the host wait for NCCL.
-        out.device = collective_device(out.topology.groups[0])
+        out.device = collective_device(out.topology.groups[0], first_device(parameters))
     for tensor in out.tensors:
         if tensor is not None:
             out.device = tensor.device

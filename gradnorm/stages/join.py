@@ -1,140 +1,178 @@
 """Stage 3, join: one all-reduce gives every rank the same norms, flags and errors."""
 
-import math
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..distributed import wire
+from .. import _C
+from ..arguments import Number
+from ..backends.structs import PackArguments, UnpackArguments, Wire, address, scalar
+from ..distributed import wire as wires
 from ..distributed.collectives import all_reduce, collective_device
 from ..distributed.failures import RanksFailed
-from ..distributed.names import Names
-from ..distributed.topology import Topology
-from ..tensors import CPU, move, upload
-from .gather import Gathered
+from ..tensors import CPU, move, on_device, template
+from .gather import Gathered, Place, place_on
 from .measure import Measured
 
-_MIRROR = 2.0**50
-_MISSING = "a sharded parameter has a gradient on some ranks and none on others"
+Groups = Sequence["dist.ProcessGroup"]
+
+
+class Status(IntEnum):
+    """As in csrc/join.h."""
+
+    OK = 0
+    FAILED = 1
+    SETTINGS_DIFFER = 2
+    GRADIENTS_DIFFER = 3
 
 
 class Header(NamedTuple):
-    """The start of the all-reduce's buffer."""
+    status: int
+    failed: float  # the code of the ranks that have failed
+    has_fp64: bool
+    has_any: bool  # whether any rank has a gradient
 
-    failed: float = 0  # the codes of the ranks that have failed
-    has_fp64: float = 0
-    absent: float = 0  # see `_header`
-    mirrored: float = 0
+
+class Terms(NamedTuple):
+    """What every rank must bring alike. If one does not, all raise."""
+
+    wire: Wire
+    size: int  # of the buffer
+    limit: Number = 1.0
+    loss_scale: Number = 1.0
+    signature: int = 0  # a hash of anything else
 
 
 class Joined(NamedTuple):
-    """The same on every rank. Figures are in the order of all ranks' names."""
-
-    total: Tensor
-    has_fp64: bool
-    norms: Tensor | None = None
-    present: Tensor | list[bool] | None = None  # whether there was a gradient
-    faults: Tensor | None = None  # across ranks: the codes of those that held NaN or inf
+    buffer: Tensor
+    header: Header | None  # None where reading it would make the host wait
 
 
-def _header(gathered: Gathered, p: float) -> Header:
-    """`absent` is a hash of the DTensor gradients that are missing here.
+def _absent_hash(gathered: Gathered, wire: Wire) -> float:
+    """A hash of the DTensor gradients that are missing here, or Partial.
 
-    If all ranks of a mesh miss the same ones, the weighted hashes sum to 0, and the largest hash
-    and the largest `mirrored` add up to _MIRROR.
+    If all ranks of a mesh agree on them, the weighted hashes add up to 0, and the largest plain
+    hash is also the smallest.
     """
-    plan = gathered.topology.plan
-    absent = gathered.shards.absent if gathered.shards else []
-    hashes = [(layout, 1 + pow(3, position, 65537)) for layout, position in absent]
-    if wire.by_maximum(p):
-        mine = sum(code for layout, code in hashes if plan.everywhere[layout])
-        return Header(has_fp64=gathered.has_fp64, absent=mine, mirrored=_MIRROR - mine)
-    weighted = sum(code * plan.weights[layout] for layout, code in hashes)
-    return Header(has_fp64=gathered.has_fp64, absent=weighted)
+    shards, plan = gathered.shards, gathered.topology.plan
+    if shards is None or not (shards.absent or shards.partial):
+        return 0.0
+    hashes = [(layout, 1 + pow(3, position, 65537)) for layout, position in shards.absent]
+    hashes += [(layout, 70001 * shards.layout_of.count(layout)) for layout in shards.partial]
+    weights = plan.weights if wire.exponent_step else plan.everywhere
+    return float(sum(code * weights[layout] for layout, code in hashes))
 
 
-def _filled(values: Sequence[float], device: torch.device) -> Tensor:
-    if device.type == "cpu":
-        return torch.tensor(values, dtype=torch.float64, device=CPU)
-    # Built on the device, since a captured graph could not repeat a copy from the host.
-    tensor = torch.zeros(len(values), dtype=torch.float64, device=device)
-    for at, value in enumerate(values):
-        if value:
-            tensor[at].fill_(value)
-    return tensor
+def _packed(place: Place, terms: Terms, **contents: float) -> Tensor:
+    buffer = template(place.device, torch.float64).new_empty(terms.size)
+    limit, loss_scale = (on_device(n, place.device) for n in (terms.limit, terms.loss_scale))
+    arguments = PackArguments(
+        terms.wire,
+        buffer=buffer.data_ptr(),
+        size=terms.size,
+        rank_code=wires.rank_code(),
+        signature=hash((terms.wire.p, terms.signature)),
+        limit=scalar(limit),
+        loss_scale=scalar(loss_scale),
+        **contents,  # type: ignore[arg-type]
+    )
+    place.kernels.launch("pack", arguments, place.device)
+    return buffer
 
 
-def _exchange(
-    topology: Topology, p: float, *, header: Header, norms: Tensor, flags: Sequence[Tensor]
-) -> Tensor:
-    device = collective_device(topology.groups[0], norms.device)
-    parts = [_filled(header, device), wire.encode_norms(move(norms, device), p)]
-    parts += [move(part, device) for part in flags]
-    return all_reduce(torch.cat(parts), topology.groups, maximum=wire.by_maximum(p))
+def _reduced(buffer: Tensor, groups: Groups, terms: Terms) -> Tensor:
+    return all_reduce(buffer, groups, maximum=not terms.wire.exponent_step)
 
 
-def _raise_if_any_failed(buffer: Tensor, p: float) -> Header | None:
-    """Returns the joined header if the host can read it."""
-    balanced = _MIRROR if wire.by_maximum(p) else 0
-    if not buffer.is_cpu:  # the host learns of this at its next CUDA call, and no later kernel runs
-        torch._assert_async(
-            (buffer[0] == 0) & (buffer[2] + buffer[3] == balanced),
-            f"gradnorm failed on another rank, or {_MISSING}",
-        )
-        return None
-    header = Header(*buffer[: len(Header._fields)].tolist())
-    if header.failed:
-        ranks = wire.describe_ranks(wire.ranks_in(header.failed, dist.get_world_size()))
+def read_header(buffer: Tensor) -> Header:
+    """Waits for the device, if the buffer is on one."""
+    on_host = buffer if buffer.is_cpu else buffer[: _C.HEADER_SIZE].cpu()
+    return Header(*_C.read_header(on_host.data_ptr()))
+
+
+def _raise_unless_ok(header: Header, terms: Terms) -> None:
+    if header.status == Status.FAILED:
+        ranks = wires.describe_ranks(wires.ranks_in(header.failed, dist.get_world_size()))
         raise RanksFailed(f"gradnorm failed on {ranks}, where the error names the cause")
-    if header.absent + header.mirrored != balanced:
-        raise RanksFailed(_MISSING)
-    return header
-
-
-def join(
-    gathered: Gathered, measured: Measured, *, p: float, names: Names | None, per_parameter: bool
-) -> Joined:
-    """Raises if another rank has failed."""
-    total, _, own = measured
-    present = [t is not None for t in gathered.tensors] if per_parameter else None
-    if not gathered.topology.groups:
-        return Joined(total, gathered.has_fp64, norms=own, present=present)
-    norms, flags = [total.view(1)], []
-    if names and own is not None:
-        finite = own < math.inf
-        flags.append(names.by_name(torch.full_like(own, wire.rank_code()).masked_fill_(finite, 0)))
-        if present is not None:
-            layouts = gathered.shards.layout_of if gathered.shards else None
-            adds = gathered.topology.counted_here(names.measured, layout_of=layouts, slots=len(own))
-            assert adds is not None
-            adds_here, held = upload(adds + bytes(present), own.device).view(2, len(own))
-            norms.append(names.by_name(own.masked_fill(finite & (adds_here == 0), 0)))
-            flags.append(names.by_name(held.double()))
-    sent = torch.cat(norms) if len(norms) > 1 else norms[0]
-    buffer = _exchange(gathered.topology, p, header=_header(gathered, p), norms=sent, flags=flags)
-    header = _raise_if_any_failed(buffer, p)
-    end = len(buffer) - sum(map(len, flags))
-    decoded = wire.decode_norms(buffer[len(Header._fields) : end], p, len(sent))
-    decoded, summed = move(decoded, gathered.device), move(buffer[end:], gathered.device)
-    joined = Joined(decoded[0], bool(header.has_fp64) if header else gathered.has_fp64)
-    if len(flags) < 2:
-        return joined._replace(faults=summed if flags else None)
-    faults, holders = summed.view(2, -1)
-    return joined._replace(norms=decoded[1:], present=holders, faults=faults)
-
-
-def join_as_failed(
-    topology: Topology, *, p: float, names: Names | None, per_parameter: bool
-) -> None:
-    """Take part in the all-reduce that the other ranks are waiting in, so that they raise too."""
-    if topology.groups:
-        count = len(names.all) if names else 0
-        norms, flags = (
-            torch.zeros(size + count * per_parameter, dtype=torch.float64, device=CPU)
-            for size in (1, count)
+    if header.status == Status.SETTINGS_DIFFER:
+        raise RanksFailed(
+            "ranks differ in their settings (norm_type, max_norm or the loss scale; this one has "
+            f"norm_type={terms.wire.p}), or the parameters of a Clipper changed on only some of "
+            "them. In that case, construct a new Clipper on all. Nothing was changed"
         )
-        p = p if 0 < p <= math.inf else 2.0
-        _exchange(topology, p, header=Header(failed=wire.rank_code()), norms=norms, flags=[flags])
+    if header.status == Status.GRADIENTS_DIFFER:
+        raise RanksFailed(
+            "a DTensor parameter has a gradient on some ranks and none on others, or a Partial "
+            "one on only some"
+        )
+
+
+def join(gathered: Gathered, measured: Measured, terms: Terms, sources: Tensor | None) -> Joined:
+    """Raises if another rank has failed. On a GPU, the kernel that unpacks stops the run."""
+    place = gathered.place()
+    total = move(measured.total, place.device)
+    norms = None if measured.norms is None else move(measured.norms, place.device)
+    buffer = _packed(
+        place,
+        terms,
+        total=total.data_ptr(),
+        norms=address(norms),
+        sources=address(sources),
+        has_fp64=gathered.has_fp64,
+        has_any=gathered.missing < len(gathered.tensors),
+        absent=_absent_hash(gathered, terms.wire),
+    )
+    reduced = _reduced(buffer, gathered.topology.groups, terms)
+    buffer = move(reduced, place.device)
+    if not (buffer.is_cpu or reduced.is_cpu):
+        return Joined(buffer, None)
+    header = read_header(buffer if buffer.is_cpu else reduced)
+    _raise_unless_ok(header, terms)
+    return Joined(buffer, header)
+
+
+def unpack_total(gathered: Gathered, joined: Joined, wire: Wire) -> Measured:
+    """The total of all ranks, for a caller that has no decide kernel to unpack it."""
+    kernels, device = gathered.place()
+    total = torch.empty_like(template(device, torch.float64))
+    rounded = torch.empty_like(template(device, torch.float32))
+    arguments = UnpackArguments(
+        wire, joined.buffer.data_ptr(), total=total.data_ptr(), rounded=rounded.data_ptr()
+    )
+    kernels.launch("unpack", arguments, device)
+    has_fp64 = joined.header.has_fp64 if joined.header else gathered.has_fp64
+    return Measured(total, move(total if has_fp64 else rounded, gathered.device), None)
+
+
+def join_header(gathered: Gathered, terms: Terms, *, groups: Groups) -> None:
+    """Make sure that the ranks of `groups` agree, before a collective that not all might expect.
+
+    To a rank that expects none, this looks like `join`. `groups` is the start of the topology's.
+    """
+    kernels, device = place = gathered.place()
+    buffer = _reduced(
+        _packed(place, terms, absent=_absent_hash(gathered, terms.wire)), groups, terms
+    )
+    if not buffer.is_cpu and buffer.device == device:
+        kernels.launch("unpack", UnpackArguments(terms.wire, buffer.data_ptr()), device)
+    elif read_header(buffer).status != Status.OK:
+        buffer = _reduced(buffer, gathered.topology.groups[len(groups) :], terms)
+        _raise_unless_ok(read_header(buffer), terms)
+
+
+def join_without_gradients(
+    groups: Groups, terms: Terms, *, near: torch.device, failed: bool
+) -> None:
+    """Take part in the all-reduce that the other ranks may be waiting in.
+
+    With `failed` they raise. Otherwise all raise unless all have come here with the same terms.
+    """
+    if groups:
+        packed = _packed(place_on(CPU), terms, failed=failed)
+        buffer = _reduced(move(packed, collective_device(groups[0], near)), groups, terms)
+        if not failed:
+            _raise_unless_ok(read_header(buffer), terms)

@@ -15,7 +15,7 @@ from .gather import Gathered, gather
 class Measured(NamedTuple):
     total: Tensor  # float64; NaN or inf if any tensor holds one, counted or not
     rounded: Tensor  # the total in the dtype that users get
-    norms: Tensor | None  # float64 by slot, counted or not
+    norms: Tensor | None  # float64 by slot, counted or not; -0.0 without a gradient
 
 
 def measure(gathered: Gathered, p: float, per_tensor: bool = False) -> Measured:
@@ -34,7 +34,9 @@ def measure(gathered: Gathered, p: float, per_tensor: bool = False) -> Measured:
     for kernels, table_device, table, _ in gathered.parts:
         total, norms = torch.empty((), dtype=torch.float64, device=table_device), None
         if per_tensor:
-            norms = total.new_empty(slots) if len(table) == slots else total.new_zeros(slots)
+            norms = (
+                total.new_empty(slots) if len(table) == slots else total.new_full((slots,), -0.0)
+            )
         kernels.measure(table, p, Norms(total, per_tensor=norms, rounded=rounded))
         if alone:
             return Measured(total, total if rounded is None else rounded, norms)
@@ -44,7 +46,7 @@ def measure(gathered: Gathered, p: float, per_tensor: bool = False) -> Measured:
 
     norms = None
     if per_tensor:
-        norms = sum(shares, torch.zeros(slots, dtype=torch.float64, device=device))
+        norms = sum(shares, torch.full((slots,), -0.0, dtype=torch.float64, device=device))
     with torch.no_grad():
         for slot in gathered.fallback:
             norm = move(torch_ops.norm(gathered.tensors[slot], p), device)

@@ -1,0 +1,50 @@
+// Stages 3 and 4, join and decide: the code of ../join.h and ../decide.h, run by one block.
+#undef NDEBUG  // the assertion below is how another rank's error stops this one
+#include <assert.h>
+
+#include "decide.h"
+#include "reduce.cuh"
+
+namespace gradnorm::cuda {
+namespace {
+
+struct OneBlock {
+  static constexpr int kCount = kThreads;
+  __device__ int index() const { return threadIdx.x; }
+  __device__ double sum(double value) const { return block_sum(value); }
+  __device__ double max(double value) const { return block_max(value); }
+  __device__ void sync() const { __syncthreads(); }
+  // The host learns of it at its next CUDA call, and no later kernel runs.
+  __device__ void stop_unless(bool agreed) const {
+    assert(agreed && "gradnorm failed on another rank, or ranks differ in settings or gradients");
+  }
+};
+
+__global__ void __launch_bounds__(kThreads, 1)
+    pack_kernel(const __grid_constant__ PackArguments in) {
+  gradnorm::pack(in, OneBlock{});
+}
+
+__global__ void __launch_bounds__(kThreads, 1)
+    unpack_kernel(const __grid_constant__ UnpackArguments in) {
+  gradnorm::unpack(in, OneBlock{});
+}
+
+__global__ void __launch_bounds__(kThreads, 1)
+    decide_kernel(const __grid_constant__ DecideArguments in) {
+  gradnorm::decide(in, OneBlock{});
+}
+
+}  // namespace
+
+void pack(const PackArguments& in, cudaStream_t stream) { launch(pack_kernel, 1, stream, in); }
+
+void unpack(const UnpackArguments& in, cudaStream_t stream) {
+  launch(unpack_kernel, 1, stream, in);
+}
+
+void decide(const DecideArguments& in, cudaStream_t stream) {
+  launch(decide_kernel, 1, stream, in);
+}
+
+}  // namespace gradnorm::cuda

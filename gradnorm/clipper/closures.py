@@ -1,0 +1,66 @@
+"""Steps an optimizer that computes gradients inside its step, such as LBFGS or SAM."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import LBFGS, Optimizer
+
+from ..tensors import stepped_parameters
+from .report import Report
+from .wrappers import unwrap
+
+
+class _Skipped(Exception):
+    """Leaves the optimizer's step halfway."""
+
+
+def calls_closure_first(optimizer: Optimizer) -> bool:
+    """Whether it calls a closure once, before all else, so that the Clipper can call it instead."""
+    return all(
+        type(layer).__module__.startswith(
+            ("torch.optim.", "gradnorm.", "accelerate.", "lightning.")
+        )
+        and not isinstance(layer, LBFGS)
+        for layer in unwrap(optimizer).layers
+    )
+
+
+def step_with_closure(
+    optimizer: Optimizer, closure: Callable[[], Any], clip: Callable[[], Report]
+) -> Report:
+    """Clips after each call of the closure. After a skip, weights and state are put back."""
+    parameters = stepped_parameters([optimizer])
+    weights = [parameter.detach().clone() for parameter in parameters]
+    states = {
+        id(x.state): x.state for x in unwrap(optimizer).layers if hasattr(x, "state")
+    }.values()
+    saved = [{key: copy.deepcopy(value) for key, value in state.items()} for state in states]
+    reports: list[Report] = []
+
+    def clipping_closure() -> Any:
+        with torch.enable_grad():
+            loss = closure()
+        reports[:] = [clip()]
+        if reports[0].skipped:
+            raise _Skipped
+        return loss
+
+    try:
+        optimizer.step(clipping_closure)
+        if not reports:
+            raise RuntimeError(
+                "the optimizer did not call the closure, so its step was undone; call backward() "
+                "yourself, and pass no closure"
+            )
+    except BaseException as error:
+        with torch.no_grad():
+            for parameter, weight in zip(parameters, weights):
+                parameter.copy_(weight)
+        for state, before in zip(states, saved):
+            state.clear()
+            state.update(before)
+        if not isinstance(error, _Skipped):
+            raise
+    return reports[0]

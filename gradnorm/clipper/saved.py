@@ -1,0 +1,140 @@
+"""A Clipper's state_dict, in format versions 1 and 2.
+
+Both have the same keys and tensors, because torch.distributed.checkpoint refuses a checkpoint that
+lacks a key of the running program. What version 2 adds is JSON in the string under "policy".
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import checkpoint
+from ..backends.structs import Counters
+from ..naming import positions_in
+from ..policies.base import State
+from ..policies.state import Field, carry_over
+from ..policies.windowed import SPIKE_WINDOW
+
+VERSION = 2
+
+
+class Saved(NamedTuple):
+    policy: str
+    norm_type: float | None  # version 1 does not say
+    names: Sequence[str]  # empty unless the policy has state for each
+    owners: Mapping[str, str]  # by key of the state
+    state: State
+    counters: Counters
+
+
+def as_state_dict(saved: Saved) -> dict[str, Any]:
+    counters = saved.counters
+    about = {"name": saved.policy, "norm_type": saved.norm_type, "owners": saved.owners}
+    about |= {"steps": counters.steps, "heavy_in_a_row": counters.heavy_in_a_row}
+    skips = {"total": counters.skips, "run": counters.skips_in_a_row}
+    return checkpoint.stamped(
+        "Clipper",
+        version=VERSION,
+        policy=json.dumps(about),
+        names=list(saved.names),
+        state={key: value.to("cpu", copy=True) for key, value in saved.state.items()},
+        skips={key: torch.tensor(count, device="cpu") for key, count in skips.items()},
+    )
+
+
+def _refusal(problem: str) -> ValueError:
+    return ValueError(f"cannot load this gradnorm.Clipper state: {problem}")
+
+
+def parse(state_dict: Any) -> Saved:
+    """Raises unless this is a whole Clipper state, of whichever policy."""
+    checkpoint.require_format(state_dict, "gradnorm.Clipper", versions=(1, VERSION))
+    state, names, policy = (state_dict.get(key) for key in ("state", "names", "policy"))
+    tensors = isinstance(state, Mapping) and all(isinstance(t, Tensor) for t in state.values())
+    if not (tensors and isinstance(names, list) and isinstance(policy, str)):
+        raise _refusal("it lacks 'policy', 'names' or 'state', or they are of another type")
+    count = torch.zeros((), dtype=torch.int64, device="cpu")
+    checkpoint.require_like(state_dict, {**state_dict, "skips": {"total": count, "run": count}})
+    if unknown := state_dict.keys() - {"format", "version", "policy", "names", "state", "skips"}:
+        raise _refusal(f"it has an unknown {unknown.pop()!r}")
+    counters = Counters(int(state_dict["skips"]["total"]), int(state_dict["skips"]["run"]))
+    if state_dict["version"] == 1:
+        inner = policy[len("SkipSpikes(") : -1] if SPIKE_WINDOW in state else policy
+        owners = {key: "SkipSpikes" if key == SPIKE_WINDOW else inner for key in state}
+        saved = Saved(policy, None, names, owners=owners, state=dict(state), counters=counters)
+    else:
+        try:
+            about = json.loads(policy)
+            saved = Saved(
+                str(about["name"]),
+                float(about["norm_type"]),
+                names,
+                owners=dict(about["owners"]),
+                state=dict(state),
+                counters=counters._replace(
+                    steps=int(about["steps"]), heavy_in_a_row=int(about["heavy_in_a_row"])
+                ),
+            )
+        except (ValueError, TypeError, KeyError):
+            raise _refusal(f"its 'policy' is {policy!r}, which this version never writes") from None
+        if lost := saved.owners.keys() - state.keys():
+            raise _refusal(f"'state' lacks {lost.pop()!r}")
+    if min(saved.counters) < 0:
+        raise _refusal("it has a negative count")
+    return saved
+
+
+def _require_possible(key: str, tensor: Tensor, field: Field) -> None:
+    """NaN and inf are allowed where the initial state uses them to mean "empty"."""
+    if not tensor.is_floating_point():
+        return
+    if tensor.isnan().any() and not field.initial.isnan().any():
+        raise _refusal(f"{key!r} holds NaN")
+    if not field.signed and (tensor < 0).any():
+        raise _refusal(f"{key!r} holds a negative value")
+    if not field.signed and tensor.isinf().any() and not field.initial.isinf().any():
+        raise _refusal(f"{key!r} holds inf")
+
+
+def _require_same(saved: Saved, own: Saved) -> None:
+    if saved.policy != own.policy:
+        raise _refusal(f"'policy' is {saved.policy!r}, not {own.policy!r}")
+    if saved.norm_type not in (None, own.norm_type):
+        raise _refusal(f"its norm_type is {saved.norm_type}, not {own.norm_type}")
+    positions = positions_in(saved.names, own.names)
+    if None in positions or len(saved.names) != len(own.names):
+        found = next((name for at, name in enumerate(saved.names) if at not in positions), None)
+        wanted = next((name for name, at in zip(own.names, positions) if at is None), None)
+        raise _refusal(f"'names' has {found!r} in place of {wanted!r}")
+    if problem := checkpoint.difference(saved.state, own.state, "'state'"):
+        raise _refusal(problem)
+
+
+def fitted(
+    saved: Saved, own: Saved, fields: dict[str, Field], *, strict: bool
+) -> tuple[State, list[str]]:
+    """The state to load into a Clipper that now has `own`, and in words what was left out."""
+    if strict:
+        _require_same(saved, own)
+    same_order = saved.norm_type in (None, own.norm_type)
+    state, notes = carry_over(
+        saved.state if same_order else {},
+        fields,
+        old_owners=own.owners if strict else saved.owners,
+        old_names=saved.names,
+        names=own.names,
+    )
+    for key, tensor in state.items():
+        if tensor is not fields[key].initial:
+            _require_possible(key, tensor, fields[key])
+    notes = [f"{note} starts afresh" for note in notes]
+    dropped = dict.fromkeys(
+        owner for owner in saved.owners.values() if owner not in own.owners.values()
+    )
+    notes += [f"the saved state of {owner} is dropped" for owner in dropped]
+    if not same_order:
+        notes.append(f"it was saved with norm_type={saved.norm_type}")
+    return state, notes

@@ -1,0 +1,56 @@
+"""A Clipper's arguments, checked."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .. import arguments
+from ..backends import backend_name
+from ..backends.structs import ON_NONFINITE
+from ..distributed.topology import Group
+from ..pipeline import GradOf
+from ..policies.base import Policy, as_policy
+from ..policies.tree import describe
+
+
+@dataclass(kw_only=True)
+class Settings:
+    """Clipper's docstring explains each."""
+
+    max_norm: Policy = 1.0  # type: ignore[assignment]
+    norm_type: float = 2.0
+    on_nonfinite: str = "skip"
+    group: Group = None
+    counted: Callable[[str, Any], bool] | None = None
+    grad_of: GradOf | None = None
+    per_parameter: bool = False
+    backend: str | None = None
+    replicas: Group = None
+    max_consecutive_skips: int | None = 100
+    restart_after: int | None = None
+    history: int = 256
+
+    def __post_init__(self) -> None:
+        self.max_norm = as_policy(self.max_norm)
+        self.norm_type = arguments.positive(self.norm_type, "norm_type")
+        self.on_nonfinite = arguments.choice(self.on_nonfinite, "on_nonfinite", ON_NONFINITE)
+        self.counted = arguments.callback(self.counted, "counted")
+        self.grad_of = arguments.callback(self.grad_of, "grad_of")
+        self.per_parameter = arguments.flag(self.per_parameter, "per_parameter")
+        if self.backend is not None:
+            backend_name(self.backend)
+        if self.max_consecutive_skips is not None:
+            limit = self.max_consecutive_skips
+            self.max_consecutive_skips = arguments.integer(limit, "max_consecutive_skips", 0)
+        if self.restart_after is not None:
+            self.restart_after = arguments.integer(self.restart_after, "restart_after", 1)
+        self.history = arguments.integer(self.history or 0, "history", 0)
+
+    def shared_by_ranks(self) -> str:
+        """Those that would make ranks decide differently, or wait for each other."""
+        return (
+            f"max_norm={describe(self.max_norm)}, norm_type={self.norm_type}, "
+            f"on_nonfinite={self.on_nonfinite}, per_parameter={self.per_parameter}, "
+            f"max_consecutive_skips={self.max_consecutive_skips}, "
+            f"restart_after={self.restart_after}, history={self.history}"
+        )

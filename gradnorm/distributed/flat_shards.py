@@ -1,0 +1,47 @@
+"""Finds the ranks among which FSDP1 shards a model. Its shards look like whole tensors."""
+
+import gc
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+class Sharding(NamedTuple):
+    groups: list["dist.ProcessGroup"]  # each distinct set of ranks that shares shards
+    sharded: set[int]  # the ids of the parameters that are shards
+    replica_groups: list["dist.ProcessGroup"]  # of NO_SHARD and the hybrid strategies
+
+
+def _held_by(wrapper: Any) -> list[Tensor]:
+    handle = getattr(wrapper, "_handle", None)
+    return [] if handle is None else [handle.flat_param, *(handle.flat_param._params or ())]
+
+
+def _wrappers(model: Any, parameters: Sequence[Tensor]) -> Iterable[Any]:
+    flattened = {id(p) for p in parameters if getattr(p, "_fsdp_flattened", False)}
+    if not flattened:
+        return
+    fsdp = sys.modules["torch.distributed.fsdp"].FullyShardedDataParallel
+    # A parameter has no link to its wrapper, which may be outside the module or not given at all.
+    for search in (model.modules if isinstance(model, nn.Module) else list, gc.get_objects):
+        for item in search() if flattened else ():
+            if issubclass(type(item), fsdp) and (held := flattened & {*map(id, _held_by(item))}):
+                flattened -= held
+                yield item
+
+
+def sharding_of(model: Any, parameters: Sequence[Tensor]) -> Sharding:
+    """How FSDP1 has laid out these parameters of `model`. It is empty if FSDP1 holds none."""
+    groups, sharded, replica_groups = {}, set(), []
+    for wrapper in _wrappers(model, parameters):
+        group = wrapper.process_group
+        if wrapper._handle.uses_sharded_strategy:
+            groups[tuple(dist.get_process_group_ranks(group))] = group
+            sharded |= {*map(id, _held_by(wrapper))}
+            group = getattr(wrapper, "_inter_node_pg", None)
+        if group is not None:
+            replica_groups.append(group)
+    return Sharding(list(groups.values()), sharded, replica_groups=replica_groups)

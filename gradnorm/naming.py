@@ -1,0 +1,30 @@
+"""Parameter names without the parts that wrappers add."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+# Those of torch.compile, FSDP1, activation checkpointing, Lightning and Fabric, and PEFT.
+_ONLY_WRAPPERS = re.compile(
+    r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module"
+    r"|_original_module|base_model\.model|base_layer)\."
+)
+_DDP = re.compile(r"(?<![^.])module\.")  # which a model may also call a module of its own
+
+
+def spellings(name: str) -> tuple[str, ...]:
+    """A name as it is, and as it may have been before wrapping. The barest is last."""
+    bare = _ONLY_WRAPPERS.sub("", name)
+    return name, bare, bare.removeprefix("module."), _DDP.sub("", bare)
+
+
+def positions_in(old: Sequence[str], new: Sequence[str]) -> list[int | None]:
+    """For each new name, the position of the old one that means the same parameter, or None."""
+    best: list[int | None] = [None] * len(new)
+    olds, news = list(map(spellings, old)), list(map(spellings, new))
+    # Barest first, since a wrapper around a model that has a `module` makes exact names mislead.
+    for level in (3, 1, 0):
+        repeats = Counter(name[level] for name in olds) | Counter(name[level] for name in news)
+        at = {name[level]: i for i, name in enumerate(olds) if repeats[name[level]] == 1}
+        best = [at.get(name[level]) if found is None else found for name, found in zip(news, best)]
+    return best
