@@ -3,6 +3,7 @@
 import math
 import pickle
 import warnings
+from itertools import product
 
 import oracle
 import pytest
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from cluster import assert_same_everywhere, collectives, grid, on
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
@@ -323,7 +324,9 @@ def test_every_nth_step_warning_and_off():
         for moment in MOMENTS:
             getattr(loop.checks, moment)()
     assert not profile.events()
-    Loop(network(), without="have_grads").checks.after_backward()
+    loop = Loop(network(), without="have_grads")
+    loop.model[0](torch.ones(4)).sum().backward()
+    loop.checks.after_backward()
 
 
 @pytest.mark.parametrize(
@@ -348,3 +351,168 @@ def test_a_tied_group_can_be_notified_too(ranks):
     model.bias.data[0] += ranks.rank == 1
     with pytest.raises(CheckFailed, match="'bias' on rank 1"):
         SanityChecks(model, torch.optim.SGD(model.parameters()), **groups).before_step()
+
+
+def partitioned():
+    """As ZeRO-3 leaves a model between its steps."""
+    model = network()
+    for parameter in model.parameters():
+        parameter.data = torch.empty(0)
+    return model
+
+
+def spent():
+    list(generator := network().parameters())
+    return generator
+
+
+@pytest.mark.parametrize(
+    ("check", "model"),
+    [
+        *product(["finite", "zeroed", "all_have_grads"], [spent, list, nn.ReLU]),
+        ("finite", network),
+        ("finite", partitioned),
+        ("all_have_grads", lambda: network().requires_grad_(False)),
+        *product(["synced"], [spent, dict, partitioned]),
+    ],
+)
+def test_nothing_to_look_at_fails(check, model):
+    with pytest.raises(CheckFailed, match=r"nothing to check|already used"):
+        getattr(checks, f"assert_{check}")(model(), group=None)
+
+
+@pytest.mark.parametrize("moment", ["before_backward", "after_backward", "before_step"])
+def test_a_moment_with_nothing_to_look_at_warns(moment):
+    with pytest.warns(UserWarning, match="nothing to check"):
+        getattr(Loop(partitioned(), without="have_grads").checks, moment)()
+
+
+@on(2, nccl=False)
+def test_an_empty_rank_passes_only_beside_one_that_is_not(ranks):
+    model, world = nn.ReLU() if ranks.rank else network(), dist.group.WORLD
+    optimizer = torch.optim.SGD([{"params": list(model.parameters())}])
+    with pytest.raises(CheckFailed, match="nothing to check"):
+        checks.assert_finite(model, group=world)
+    model(torch.ones(4, requires_grad=True)).sum().backward()
+    checks.assert_finite(model.parameters(), group=world)
+    checks.assert_all_have_grads(model, group=world)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        SanityChecks(model, optimizer, notify=world).after_backward()
+    with pytest.raises(CheckFailed, match="on rank 1 is a generator that was already used"):
+        checks.assert_finite(spent() if ranks.rank else model, group=world)
+
+
+@on(2, nccl=False)
+@pytest.mark.parametrize("sharded", [False, True])
+def test_buffers_are_compared_on_request(ranks, sharded):
+    model, world = nn.BatchNorm1d(2), dist.group.WORLD
+    if sharded:
+        fully_shard(model, mesh=grid(ranks, "dp"))
+    model.running_mean += ranks.rank
+    settings = {
+        "optimizer": torch.optim.SGD(model.parameters()),
+        "group": None if sharded else world,
+    }
+    checks.assert_synced(model, world)
+    SanityChecks(model, **settings).before_backward()
+    with pytest.raises(CheckFailed, match="'running_mean' on rank 1"):
+        checks.assert_synced(model, world, buffers=True)
+    with pytest.raises(CheckFailed, match="'running_mean' on rank 1"):
+        SanityChecks(model, **settings, buffers=True).before_backward()
+    with pytest.raises(TypeError, match="needs a module"):
+        checks.assert_synced(model.parameters(), world, buffers=True)
+
+
+class Quantized(torch.Tensor):
+    """Like torchao's 8-bit state, it supports next to no operation."""
+
+    def __new__(cls, codes, scale):
+        made = cls._make_wrapper_subclass(cls, codes.shape, dtype=torch.float32)
+        made.codes, made.scale = codes, scale
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        raise NotImplementedError(function)
+
+
+class Traceable(Quantized):
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], None
+
+
+@on(2, nccl=False)
+@pytest.mark.parametrize("kind", [Quantized, Traceable])
+def test_optimizer_state_of_a_tensor_subclass(ranks, kind):
+    optimizer = torch.optim.SGD([weight := nn.Parameter(torch.ones(4))])
+    moment = optimizer.state[weight]["moment"] = kind(torch.ones(4).byte(), torch.ones(1))
+    checks.assert_optimizer_synced(optimizer, None)
+    moment.codes[2] += ranks.rank
+    with pytest.raises(CheckFailed, match=r"moment of .* \(codes\)' on rank 1 .* 1 of 4"):
+        checks.assert_optimizer_synced(optimizer, None)
+
+
+def test_replaced_parameters_are_followed():
+    loop = Loop(network())
+    loop.step()
+    loop.model[2] = nn.Linear(8, 4)
+    loop.model(torch.ones(4)).sum().backward()
+    loop.checks.after_backward()
+    loop.model[2].bias.grad[0] = math.nan
+    with pytest.raises(CheckFailed, match=r"'2\.bias' has NaN"):
+        loop.checks.after_backward()
+
+
+@on(4, nccl=False)
+@pytest.mark.parametrize("strategy", ["FULL_SHARD", "NO_SHARD", "HYBRID_SHARD"])
+@pytest.mark.parametrize("original", [False, True])
+@pytest.mark.parametrize("world", [False, True])
+def test_fsdp1_replicas_are_compared_and_shards_are_not(ranks, strategy, original, world):
+    mesh = grid(ranks, *["replicate", "shard"][strategy != "HYBRID_SHARD" :])
+    model = FullyShardedDataParallel(
+        network(),
+        sharding_strategy=ShardingStrategy[strategy],
+        device_id=torch.device("cpu"),
+        device_mesh=mesh,
+        use_orig_params=original,
+    )
+    loop = Loop(model, seed=ranks.rank, group=dist.group.WORLD if world else None)
+    for _ in range(2):
+        loop.step()
+    checks.assert_synced(model, None)
+    checks.assert_optimizer_synced(loop.optimizer, None)
+    next(p for p in model.parameters() if p.numel()).data.view(-1)[0] += ranks.rank == 3
+    for check in (loop.checks.before_backward, lambda: checks.assert_synced(model, None)):
+        if strategy == "FULL_SHARD":
+            check()
+        else:
+            with pytest.raises(CheckFailed, match="on rank 3"):
+                check()
+
+
+@on(2, nccl=False)
+def test_collectives_use_the_parameters_device(ranks):
+    class OnAnotherGpu(nn.Parameter):
+        is_cpu, device = False, torch.device("cuda", 3)
+
+    def on_the_cpu(group, near=None):
+        asked.append(near)
+        return torch.device("cpu")
+
+    optimizer = torch.optim.SGD([weight := OnAnotherGpu(torch.ones(1))])
+    scheduler, world = torch.optim.lr_scheduler.StepLR(optimizer, 1), dist.group.WORLD
+    for check in (
+        lambda: checks.assert_all_have_grads([weight], group=world),
+        lambda: checks.assert_lr_synced(optimizer, scheduler, group=world),
+        lambda: checks.assert_optimizer_synced(optimizer, world),
+        SanityChecks([weight], optimizer, notify=world, without="finite").after_backward,
+    ):
+        asked, optimizer.param_groups[0]["lr"] = [], ranks.rank
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(CheckFailed):
+            for module in ("checks.outcome", "checks.compare", "distributed.collectives"):
+                patch.setattr(f"gradnorm.{module}.collective_device", on_the_cpu)
+            check()
+        assert weight.device in asked and set(asked) <= {weight.device, torch.device("cpu")}
+        # Only all_reduce asks about the CPU, of a buffer that the stand-in has put there.
+        assert asked.count(torch.device("cpu")) == 1

@@ -1,59 +1,91 @@
 """Each check on its own."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from inspect import GEN_CLOSED, getgeneratorstate, isgenerator
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from torch import nn
 from torch.optim import Optimizer
 
 from .. import arguments
 from ..distributed.failures import sharing_failure
+from ..distributed.flat_shards import sharding_of
 from ..distributed.topology import Group, process_group
-from ..master.grads import masters_of, share_gradients
+from ..master.grads import module_of
 from ..pipeline import GradOf
+from ..tensors import stepped_parameters
 from . import local, replicas
 from .compare import Tolerance
-from .local import Named, Probe
-from .outcome import audience, conclude, conclude_as_failed
+from .failure import CheckFailed, Problem
+from .local import NO_GRADIENTS, NO_TENSORS, Named, Probe, any_values
+from .outcome import Audience, conclude, conclude_as_failed, device_of, groups_of
 
 
-def named_parameters(model: Any) -> Named:
-    if masters := masters_of(model):
-        share_gradients(masters)
-    return arguments.named_tensors(model, "model")
+class _Findings(NamedTuple):
+    probes: list[Probe]
+    looked: bool  # whether this rank had anything to check
 
 
 def tolerance(rtol: float, atol: float) -> Tolerance:
     return Tolerance(arguments.bounded(rtol, "rtol", 0), arguments.bounded(atol, "atol", 0))
 
 
+def named_buffers(model: Any) -> Named:
+    if not isinstance(module := module_of(model), nn.Module):
+        raise TypeError(f"buffers=True needs a module, not a {type(model).__name__}")
+    return dict(module.named_buffers())
+
+
+def _spent(source: Any, name: str) -> list[Probe]:
+    """This fails even beside ranks that have something to check, unlike an empty model."""
+    spent = isgenerator(source) and getgeneratorstate(source) == GEN_CLOSED
+    return [local.known([(name, "is a generator that was already used")])] if spent else []
+
+
 def _check_locally(
-    check: str, model: Any, group: Group, probe: Callable[[Named], Iterable[Probe]]
+    check: str, model: Any, find: Callable[[Named], _Findings], *, group: Group, empty: str
 ) -> None:
-    groups = audience((), process_group(group))
-    with sharing_failure(partial(conclude_as_failed, check, groups)):
-        named = named_parameters(model)
-        groups[:] = audience(named.values(), *groups)
-        probes = list(probe(named))
-    conclude(check, probes=probes, comparisons={}, groups=groups)
+    """`empty` says what is wrong with `model` if no rank has anything to check."""
+    audience = Audience(groups_of((), process_group(group)))
+    with sharing_failure(partial(conclude_as_failed, check, audience)):
+        spent, named = _spent(model, "model"), arguments.named_tensors(model, "model")
+        audience.device = device_of(named.values())
+        audience.groups = groups_of(named.values(), *audience.groups)
+        probes, looked = find(named)
+    if not conclude(check, probes=spent + probes, comparisons={}, audience=audience, looked=looked):
+        raise CheckFailed(check, [Problem("model", empty if named else NO_TENSORS)])
 
 
 def _check_copies(
-    check: str, tensors: Callable[[], Named], *, group: Group, rtol: float, atol: float
+    check: str,
+    source: Any,
+    read: Callable[[], tuple[Named, Named]],
+    *,
+    group: Group,
+    rtol: float,
+    atol: float,
 ) -> None:
+    """`read` gives the tensors of `source`, and the parameters that they belong to."""
     group = process_group(dist.group.WORLD if group is None else group)
-    groups = audience((), group)
-    with sharing_failure(partial(conclude_as_failed, check, groups)):
-        named = tensors()
-        plan = replicas.plan(named, group)
-        groups[:] = [*plan, *audience(named.values(), group)]
+    audience = Audience(groups_of((), group))
+    with sharing_failure(partial(conclude_as_failed, check, audience)):
+        spent, (named, owners) = _spent(source, "named_tensors"), read()
+        stepped = stepped_parameters([source]) if hasattr(source, "param_groups") else ()
+        parameters = stepped or tuple(named.values())
+        audience.device = device_of(parameters)
+        sharding = sharding_of(source, parameters)
+        plan = replicas.plan(named, group, owners=owners, sharding=sharding)
+        audience.groups = [*plan, *groups_of(named.values(), group)]
         comparisons = replicas.compared(plan, tolerance(rtol, atol))
-    conclude(check, probes=[], comparisons=comparisons, groups=groups)
+    looked = any_values(named.values())
+    if not conclude(check, probes=spent, comparisons=comparisons, audience=audience, looked=looked):
+        raise CheckFailed(check, [Problem("named_tensors", NO_TENSORS)])
 
 
 def assert_finite(model: Any, *, group: Group = None, grad_of: GradOf | None = None) -> None:
-    """Raise CheckFailed if a gradient holds NaN or inf.
+    """Raise CheckFailed if a gradient holds NaN or inf, or if no rank has a gradient.
 
     Args:
         model: a module, MasterGrads, parameters or named parameters.
@@ -69,9 +101,12 @@ def assert_finite(model: Any, *, group: Group = None, grad_of: GradOf | None = N
         gradnorm.checks.failure.CheckFailed: assert_finite failed:
           'weight' has NaN in its gradient
     """
-    _check_locally(
-        "assert_finite", model, group, lambda named: [local.finite(local.gradients(named, grad_of))]
-    )
+
+    def find(named: Named) -> _Findings:
+        gradients = local.gradients(named, grad_of)
+        return _Findings([local.finite(gradients)], looked=any_values(gradients.values()))
+
+    _check_locally("assert_finite", model, find, group=group, empty=NO_GRADIENTS)
 
 
 def assert_zeroed(model: Any, *, group: Group = None, grad_of: GradOf | None = None) -> None:
@@ -83,7 +118,11 @@ def assert_zeroed(model: Any, *, group: Group = None, grad_of: GradOf | None = N
             The ranks of DTensors do so without it.
         grad_of: gives the gradient of `(name, parameter)`, when it is not `parameter.grad`.
     """
-    _check_locally("assert_zeroed", model, group, lambda named: local.zeroed(named, grad_of))
+
+    def find(named: Named) -> _Findings:
+        return _Findings(list(local.zeroed(named, grad_of)), looked=bool(named))
+
+    _check_locally("assert_zeroed", model, find, group=group, empty=NO_TENSORS)
 
 
 def assert_all_have_grads(
@@ -97,9 +136,13 @@ def assert_all_have_grads(
             The ranks of DTensors do so without it.
         grad_of: gives the gradient of `(name, parameter)`, when it is not `parameter.grad`.
     """
-    _check_locally(
-        "assert_all_have_grads", model, group, lambda named: [local.have_grads(named, grad_of)]
-    )
+
+    def find(named: Named) -> _Findings:
+        trainable = any(parameter.requires_grad for parameter in named.values())
+        return _Findings([local.have_grads(named, grad_of)], looked=trainable)
+
+    empty = "has no trainable parameters, so there was nothing to check"
+    _check_locally("assert_all_have_grads", model, find, group=group, empty=empty)
 
 
 def assert_lr_synced(optimizer: Optimizer, scheduler: Any, *, group: Group = None) -> None:
@@ -110,27 +153,34 @@ def assert_lr_synced(optimizer: Optimizer, scheduler: Any, *, group: Group = Non
         scheduler: anything with `get_last_lr()`.
         group: ranks that make this call together, and all raise if it fails on any.
     """
-    _check_locally(
-        "assert_lr_synced", (), group, lambda _: local.learning_rates(optimizer, scheduler)
-    )
+    audience = Audience(groups_of((), process_group(group)))
+    with sharing_failure(partial(conclude_as_failed, "assert_lr_synced", audience)):
+        audience.device = device_of(stepped_parameters([optimizer]))
+        probes = list(local.learning_rates(optimizer, scheduler))
+    conclude("assert_lr_synced", probes=probes, comparisons={}, audience=audience, looked=True)
 
 
-def assert_synced(named_tensors: Any, group: Group, *, rtol: float = 0, atol: float = 0) -> None:
-    """Raise CheckFailed unless the tensors agree across ranks.
+def assert_synced(
+    named_tensors: Any, group: Group, *, rtol: float = 0, atol: float = 0, buffers: bool = False
+) -> None:
+    """Raise CheckFailed unless the tensors agree across ranks, or if no rank holds any.
 
     Args:
-        named_tensors: a module, a dict, pairs or tensors. A DTensor is compared with its replicas.
+        named_tensors: a module, a dict, pairs or tensors. A DTensor or a shard of FSDP1 is
+            compared with its replicas.
         group: the ranks that should agree. As in torch.distributed, None is the world.
         rtol: the relative tolerance. With both tolerances at 0, every bit must agree.
         atol: the absolute tolerance.
+        buffers: whether a module's buffers are compared too, and not only its parameters.
     """
-    _check_copies(
-        "assert_synced",
-        lambda: arguments.named_tensors(named_tensors, "named_tensors", repeats=True),
-        group=group,
-        rtol=rtol,
-        atol=atol,
-    )
+
+    def read() -> tuple[Named, Named]:
+        named = arguments.named_tensors(named_tensors, "named_tensors", repeats=True)
+        if arguments.flag(buffers, "buffers"):
+            named |= named_buffers(named_tensors)
+        return named, named
+
+    _check_copies("assert_synced", named_tensors, read, group=group, rtol=rtol, atol=atol)
 
 
 def assert_optimizer_synced(
@@ -146,6 +196,7 @@ def assert_optimizer_synced(
     """
     _check_copies(
         "assert_optimizer_synced",
+        optimizer,
         lambda: replicas.optimizer_state(optimizer, {}),
         group=group,
         rtol=rtol,

@@ -1,6 +1,7 @@
 """Compares the ranks of a group: first by one number each and, if those differ, in detail."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from ..distributed.collectives import collective_device, digest, gather_objects
 from ..distributed.wire import describe_ranks
 from ..stages.fingerprint import fingerprints
-from ..tensors import row_major
+from ..tensors import is_wrapper, row_major
 from .failure import Problem
 from .local import Named
 
@@ -30,11 +31,34 @@ def _majority(values: dict[int, Any]) -> tuple[list[int], list[int]]:
     return [r for r in values if values[r] == common], [r for r in values if values[r] != common]
 
 
+def _plain_parts(name: str, tensor: Any) -> Iterator[tuple[str, Tensor]]:
+    """The tensor itself or, for a subclass such as a quantized one, those that hold its values."""
+    if type(tensor) in (Tensor, torch.nn.Parameter):
+        yield name, tensor
+    elif not is_wrapper(tensor):
+        yield name, tensor.detach().as_subclass(Tensor)
+    elif hasattr(tensor, "trigger_wait"):  # the result of a collective that may still be running
+        yield from _plain_parts(name, tensor.trigger_wait())
+    else:
+        keys = (
+            tensor.__tensor_flatten__()[0]
+            if hasattr(tensor, "__tensor_flatten__")
+            else vars(tensor)
+        )
+        parts = {key: part for key in keys if isinstance(part := getattr(tensor, key), Tensor)}
+        if not parts:
+            raise TypeError(
+                f"cannot find the values of {name!r}, a {type(tensor).__name__}; "
+                "compare a plain copy of it"
+            )
+        for key, part in parts.items():
+            yield from _plain_parts(f"{name} ({key})", part)
+
+
 class Comparison:
     def __init__(self, tensors: Named, group: "dist.ProcessGroup", tolerance: Tolerance) -> None:
-        self._tensors = {
-            name: tensors[name] for name in sorted(tensors) if tensors[name] is not None
-        }
+        held = (name for name in sorted(tensors) if tensors[name] is not None)
+        self._tensors = dict(part for name in held for part in _plain_parts(name, tensors[name]))
         self._group, self._tolerance = group, tolerance
         self._forms = {name: f"{t.dtype} {list(t.shape)}" for name, t in self._tensors.items()}
         self._prints = fingerprints(list(self._tensors.values()), "auto")
@@ -44,10 +68,10 @@ class Comparison:
         weights = torch.arange(1, 2 * len(self._prints) + 1, 2, device=self._prints.device)
         return (self._prints * weights).sum() + digest(self._forms)
 
-    def problems(self) -> list[Problem]:
+    def problems(self, near: torch.device) -> list[Problem]:
         """All ranks call it together, and get the same result."""
         mine = dict(zip(self._forms, zip(self._forms.values(), self._prints.tolist())))
-        ranks = gather_objects(mine, self._group)
+        ranks = gather_objects(mine, self._group, near)
         problems, measured = [], []
         for name in sorted({name for held in ranks.values() for name in held}):
             forms = {rank: held.get(name, ["absent"])[0] for rank, held in ranks.items()}
@@ -56,15 +80,17 @@ class Comparison:
             problems += [Problem(name, f"is {forms[rank]}, {text}", rank) for rank in outliers]
             if not outliers:
                 majority, outliers = _majority({rank: held[name] for rank, held in ranks.items()})
-                measured += self._measure(name, majority, outliers) if outliers else []
+                measured += self._measure(name, majority, outliers, near=near) if outliers else []
         return problems + [
-            p for found in gather_objects(measured, self._group).values() for p in found
+            p for found in gather_objects(measured, self._group, near).values() for p in found
         ]
 
-    def _measure(self, name: str, majority: list[int], outliers: list[int]) -> list[Problem]:
+    def _measure(
+        self, name: str, majority: list[int], outliers: list[int], near: torch.device
+    ) -> list[Problem]:
         mine = row_major(self._tensors[name])
         mine = mine.as_strided((mine.numel(),), (1,))
-        theirs = mine.to(collective_device(self._group, mine.device), copy=True)
+        theirs = mine.to(collective_device(self._group, near), copy=True)
         dist.broadcast(theirs.view(torch.uint8), majority[0], self._group)
         if dist.get_rank() not in outliers:
             return []

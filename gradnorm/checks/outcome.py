@@ -1,14 +1,15 @@
 """Joins probes and comparisons into one outcome: a collective for each group, and one sync."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..distributed.collectives import collective_device, compare_checksums, gather_objects
+from ..distributed.collectives import all_reduce, collective_device, gather_objects
 from ..distributed.shards import topology_of
 from ..distributed.topology import Group
 from ..tensors import CPU, move
@@ -18,59 +19,100 @@ from .local import Probe, known
 from .replicas import Comparisons
 
 Groups = list["dist.ProcessGroup"]
+# A rank's status. The ranks of a group take the highest.
+_SAW_NOTHING, _PASSED, _FAILED = range(3)
 
 
-def audience(tensors: Iterable[Any], *groups: Group) -> Groups:
-    """The groups that must hear of a failure: those that share these tensors, and those given."""
+@dataclass
+class Audience:
+    """The groups that must hear of a failure, and the device to tell them from."""
+
+    groups: Groups
+    device: torch.device = CPU
+
+
+def groups_of(tensors: Iterable[Any], *groups: Group) -> Groups:
+    """The groups that are given, and those that share these tensors."""
     shared = topology_of(list(tensors)).groups
     return [group for group in (*groups, *shared) if group is not None]
 
 
-def _any(flags: list[Tensor | bool], device: torch.device) -> Tensor:
-    failed = torch.full((), any(flag is True for flag in flags), device=device)
+def device_of(tensors: Iterable[Any]) -> torch.device:
+    """The accelerator that holds any of them, which need not be the current one."""
+    held = (t.device for t in tensors if isinstance(t, Tensor) and not (t.is_cpu or t.is_meta))
+    return next(held, CPU)
+
+
+class _Round(NamedTuple):
+    """The result of one group's all-reduce, the same on all its ranks."""
+
+    differ: Tensor
+    status: Tensor
+
+
+def _all_reduce(checksum: Tensor, status: Tensor, group: "dist.ProcessGroup") -> _Round:
+    # The largest and the smallest checksum are equal only if all are.
+    bounds = all_reduce(torch.stack([checksum, ~checksum, status]), [group], maximum=True)
+    return _Round(differ=bounds[0] != ~bounds[1], status=bounds[2])
+
+
+def _status(probes: list[Probe], looked: bool, device: torch.device) -> Tensor:
+    flags = [probe.failed for probe in probes]
+    known_status = _FAILED if any(f is True for f in flags) else _PASSED if looked else _SAW_NOTHING
+    status = torch.full((), known_status, device=device)
     for flag in flags:
         if isinstance(flag, Tensor):
-            failed = failed | move(flag, device)
-    return failed
+            status = torch.where(move(flag, device), _FAILED, status)
+    return status
 
 
-def _exchange(probes: list[Probe], comparisons: Comparisons, groups: Groups) -> list[Problem]:
+def _exchange(
+    probes: list[Probe], comparisons: Comparisons, audience: Audience, looked: bool
+) -> list[Problem] | None:
+    """The problems of all ranks, or None if none of them had anything to look at."""
+    groups = [*(group for group in comparisons if group not in audience.groups), *audience.groups]
     rounds = [(group, comparisons.get(group)) for group in dict.fromkeys(groups)]
     if groups and groups[-1] is not rounds[-1][0]:  # it came early, and must hear of the rest
         rounds.append((groups[-1], None))
-    flags = [probe.failed for probe in probes]
-    near = next((f.device for f in flags if isinstance(f, Tensor) and not f.is_cpu), CPU)
+    near = device_of(probe.failed for probe in probes)
+    if groups and audience.device != CPU:
+        near = audience.device
+    status = _status(probes, looked, collective_device(groups[0], near) if groups else near)
     outcomes = []
     for group, comparison in rounds:
-        checksum = comparison.checksum() if comparison else None
-        near = collective_device(group, near if checksum is None else checksum.device)
-        failed = _any(flags, near)
-        mine = failed.new_zeros((), dtype=torch.int64) if checksum is None else move(checksum, near)
-        outcomes.append(compare_checksums(mine, failed, group))
-        flags = list(outcomes[-1])  # passed on to the next group
-    if not _any(flags, near):
-        return []
+        device = collective_device(group, near)
+        status = move(status, device)
+        checksum = move(comparison.checksum(), device) if comparison else torch.zeros_like(status)
+        outcomes.append(outcome := _all_reduce(checksum, status, group))
+        status = torch.where(outcome.differ, _FAILED, outcome.status)  # for the next group
+    if (result := int(status)) != _FAILED:
+        return [] if result == _PASSED else None
 
     rank = dist.get_rank() if groups else None
     problems = [
         Problem(*fault, rank) for probe in probes if probe.failed for fault in probe.explain()
     ]
-    for (group, comparison), (differ, failed) in zip(rounds, outcomes):
-        if failed:
-            problems = list(dict.fromkeys(chain(*gather_objects(problems, group).values())))
-        if differ:
-            problems += (comparison or Comparison({}, group, Tolerance())).problems()
+    for (group, comparison), outcome in zip(rounds, outcomes):
+        if outcome.status == _FAILED:
+            problems = list(dict.fromkeys(chain(*gather_objects(problems, group, near).values())))
+        if outcome.differ:
+            problems += (comparison or Comparison({}, group, Tolerance())).problems(near)
     return problems
 
 
-def conclude_as_failed(check: str, groups: Groups, error: Exception) -> None:
+def conclude_as_failed(check: str, audience: Audience, error: Exception) -> None:
     """For `sharing_failure`: meets the ranks that are waiting in `conclude`."""
-    _exchange([known([(check, f"raised {error!r}")])], {}, groups)
+    _exchange([known([(check, f"raised {error!r}")])], {}, audience, looked=True)
 
 
-def conclude(check: str, *, probes: list[Probe], comparisons: Comparisons, groups: Groups) -> None:
-    """Raise CheckFailed if anything is wrong here or on a rank that `groups` lead to."""
-    if problems := _exchange(
-        probes, comparisons, [*(g for g in comparisons if g not in groups), *groups]
-    ):
+def conclude(
+    check: str, *, probes: list[Probe], comparisons: Comparisons, audience: Audience, looked: bool
+) -> bool:
+    """Raise CheckFailed if anything is wrong here or on a rank that the audience leads to.
+
+    `looked` is whether this rank had anything to check. Returns whether any of them had.
+    """
+    problems = _exchange(probes, comparisons, audience, looked)
+    if problems:
         raise CheckFailed(check, problems)
+    return problems is not None

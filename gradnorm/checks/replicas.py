@@ -1,7 +1,7 @@
 """Works out which ranks should hold equal copies of each tensor."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
+from ..distributed.flat_shards import Sharding
 from ..distributed.shards import find_shards
 from ..distributed.topology import Group, mesh_ranks
 from ..tensors import unwrapped
@@ -20,10 +21,35 @@ Plan = dict["dist.ProcessGroup", Named]
 Comparisons = dict["dist.ProcessGroup", Comparison]
 
 
-def plan(tensors: Named, group: Group, parameters: Iterable[Any] = ()) -> Plan:
-    """A missing tensor has its parameter's layout, so that its rank still joins every group."""
+def plan(tensors: Named, group: Group, *, owners: Named, sharding: Sharding) -> Plan:
+    """`owners` has the parameter that each tensor belongs to, whose layout it shares."""
+    flat = {name for name in tensors if hasattr(owners.get(name), "_fsdp_flattened")}
+    rest = {name: tensor for name, tensor in tensors.items() if name not in flat}
+    # A missing tensor has its parameter's layout, so that its rank still joins every group.
+    aligned = [owners[name] for name in rest] if owners.keys() >= rest.keys() else []
+    plans = [_by_placements(rest, group, aligned)]
+    for is_shard in (True, False) if sharding.groups or sharding.replica_groups else ():
+        names = [name for name in flat if (id(owners[name]) in sharding.sharded) == is_shard]
+        groups = _flat_replicas(sharding, group, is_shard=is_shard)
+        plans.append({each: {name: tensors[name] for name in names} for each in groups})
+    return merged(plans)
+
+
+def _flat_replicas(sharding: Sharding, group: Group, is_shard: bool) -> list["dist.ProcessGroup"]:
+    """The groups that hold copies of what FSDP1 has put on this rank."""
+    others = {rank for each in sharding.groups for rank in dist.get_process_group_ranks(each)}
+    others.discard(dist.get_rank())
+    return [
+        each
+        for each in dict.fromkeys([*sharding.replica_groups, group])
+        if each is not None
+        and (not is_shard or others.isdisjoint(dist.get_process_group_ranks(each)))
+    ]
+
+
+def _by_placements(tensors: Named, group: Group, parameters: list[Any]) -> Plan:
     listed = list(tensors.values())
-    shards = find_shards(listed, list(parameters))
+    shards = find_shards(listed, parameters)
     if shards is None:
         return {} if group is None else {group: tensors}
     peers = set() if group is None else set(dist.get_process_group_ranks(group)) - {dist.get_rank()}
@@ -65,9 +91,15 @@ def compared(plan: Plan, tolerance: Tolerance) -> Comparisons:
     return {group: Comparison(tensors, group, tolerance) for group, tensors in plan.items()}
 
 
-def optimizer_state(optimizer: Optimizer, names: Mapping[int, str]) -> Named:
+class State(NamedTuple):
+    tensors: Named
+    flat_owners: Named  # for the state of FSDP1's parameters, the parameter
+
+
+def optimizer_state(optimizer: Optimizer, names: Mapping[int, str]) -> State:
     """Each tensor and number of the state, by name. `names` has the parameters' by their ids."""
     state: Named = {}
+    owners: Named = {}
     for at, group in enumerate(optimizer.param_groups):
         if "lr" in group:
             state[f"lr of parameter group {at}"] = group["lr"]
@@ -78,11 +110,15 @@ def optimizer_state(optimizer: Optimizer, names: Mapping[int, str]) -> Named:
                 leaves = (
                     [((), value)] if isinstance(value, Tensor) else tree_flatten_with_path(value)[0]
                 )
-                state |= {f"{key}{keystr(path)} of {name}": leaf for path, leaf in leaves}
-    return {
+                found = {f"{key}{keystr(path)} of {name}": leaf for path, leaf in leaves}
+                state |= found
+                if hasattr(parameter, "_fsdp_flattened"):
+                    owners |= dict.fromkeys(found, parameter)
+    tensors = {
         name: value
         if isinstance(value, Tensor)
         else torch.tensor(value, dtype=torch.float64, device="cpu")
         for name, value in state.items()
         if isinstance(value, Tensor | float | int)
     }
+    return State(tensors, flat_owners=owners)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import count
+from operator import is_
 from typing import Any
 
 from torch import Tensor
@@ -12,14 +13,16 @@ from torch.optim import Optimizer
 from .. import arguments
 from ..clipper.guard import listed_optimizers
 from ..distributed.failures import sharing_failure
+from ..distributed.flat_shards import sharding_of
 from ..distributed.topology import Group, process_group
-from ..master.grads import counterparts, data_parallel_group, masters_of, share_gradients
+from ..master.grads import counterparts, data_parallel_group, masters_of
 from ..pipeline import GradOf
+from ..tensors import dtensor_type, stepped_parameters
 from . import local, replicas
-from .asserts import named_parameters, tolerance
+from .asserts import named_buffers, tolerance
 from .failure import CheckFailed
-from .local import Named, Probe
-from .outcome import audience, conclude, conclude_as_failed
+from .local import NO_GRADIENTS, NO_TENSORS, Named, Probe, any_values
+from .outcome import Audience, conclude, conclude_as_failed, device_of, groups_of
 from .replicas import Plan
 
 MOMENTS = {
@@ -34,11 +37,15 @@ _CHECKS = tuple(dict.fromkeys(check for checks in MOMENTS.values() for check in 
 class SanityChecks:
     """Call each of the four moments once a step, on all ranks together.
 
+    A moment that finds no gradients or no weights on any rank warns that it checked nothing.
+
     Args:
-        model: a module, MasterGrads, parameters or named parameters.
+        model: a module, MasterGrads, parameters or named parameters. The first two are followed
+            when their parameters are replaced.
         optimizer: its state is compared across `group`.
         scheduler: if given, the learning rates must be the ones that it set.
-        group: the data-parallel ranks, whose copies must agree. DDP and DTensors bring their own.
+        group: the data-parallel ranks, whose copies must agree. DDP, FSDP and DTensors bring
+            their own.
         tied: for each tied weight here, its name and the group that shares it. Where ranks name it
             differently, give `(group, common name)`.
         notify: further ranks that should raise too, such as the other pipeline stages.
@@ -50,6 +57,7 @@ class SanityChecks:
         rtol: the relative tolerance between ranks. With both at 0, every bit must agree.
         atol: the absolute tolerance.
         enabled: can be changed at any time, on all ranks alike.
+        buffers: whether "weights" compares the module's buffers too.
 
     Example:
         >>> model = torch.nn.Linear(2, 1)
@@ -75,10 +83,16 @@ class SanityChecks:
         rtol: float = 0,
         atol: float = 0,
         enabled: bool = True,
+        buffers: bool = False,
     ) -> None:
         self.enabled = arguments.flag(enabled, "enabled")
-        self._named, self._masters = named_parameters(model), masters_of(model)
-        if not self._named:
+        self._model = model if hasattr(model, "named_parameters") else None
+        self._named = arguments.named_tensors(model, "model")
+        self._sharding = sharding_of(model, list(self._named.values()))
+        self._buffers = arguments.flag(buffers, "buffers")
+        if self._buffers:
+            named_buffers(model)
+        if not self._named and group is None and notify is None:  # a pipeline stage may be empty
             raise ValueError("model has no parameters; if it is a generator, it was already used")
         (self._optimizer,), self._scheduler = listed_optimizers([optimizer]), scheduler
         if scheduler is not None and not hasattr(scheduler, "get_last_lr"):
@@ -135,49 +149,108 @@ class SanityChecks:
         if not self.enabled or next(self._calls[moment]) % self._every:
             return
         checks = set(MOMENTS[moment]) - self._without
-        # From the parameters alone, so that a rank that fails below meets the others all the same.
-        compares = not checks.isdisjoint({"weights", "gradients", "optimizer"})
-        groups = [group for _, group in self._tied.values()]
-        groups += self._copies(self._named, "") if compares else []
-        groups += [*audience(self._named.values(), self._group), *audience((), self._notify)]
-        with sharing_failure(partial(conclude_as_failed, moment, groups)):
-            if self._masters:
-                share_gradients(self._masters)
-            probes = [*self._probes(checks), *map(_probe_of, self._added[moment])]
-            comparisons = replicas.compared(replicas.merged(self._plans(checks)), self._tolerance)
+        audience = Audience(self._groups(checks), device_of(self._named.values()))
+        with sharing_failure(partial(conclude_as_failed, moment, audience)):
+            if self._follow_model():
+                audience.groups = self._groups(checks)
+                audience.device = device_of(self._named.values())
+            gradients = None
+            if not checks.isdisjoint({"finite", "gradients"}):
+                gradients = local.gradients(self._named, self._grad_of)
+            probes = [*self._probes(checks, gradients), *map(_probe_of, self._added[moment])]
+            plan = replicas.merged(self._plans(checks, gradients))
+            comparisons = replicas.compared(plan, self._tolerance)
+        if gradients is not None:
+            looked, empty = any_values(gradients.values()), NO_GRADIENTS
+        elif "weights" in checks:
+            looked, empty = any_values(self._named.values()), NO_TENSORS
+        else:
+            looked, empty = bool(self._named), NO_TENSORS
         try:
-            conclude(moment, probes=probes, comparisons=comparisons, groups=groups)
+            if not conclude(
+                moment, probes=probes, comparisons=comparisons, audience=audience, looked=looked
+            ):
+                warnings.warn(f"{moment}: the model {empty}", stacklevel=3)
         except CheckFailed as failure:
             if not self._warn:
                 raise
             warnings.warn(str(failure), stacklevel=3)
 
-    def _probes(self, checks: set[str]) -> Iterator[Probe]:
+    def _follow_model(self) -> bool:
+        """Reads the model again, and returns whether its parameters have changed."""
+        if self._model is None:
+            return False
+        known = self._named.values()
+        # From forward to backward, FSDP puts stand-ins in the place of the real parameters.
+        sharded = self._sharding.groups or self._sharding.replica_groups
+        if sharded or any(isinstance(p, dtensor_type() or ()) for p in known):
+            stepped = stepped_parameters([self._optimizer])
+            if masters_of(self._model) is None and set(map(id, known)) >= set(map(id, stepped)):
+                return False
+        named = dict(self._model.named_parameters())
+        if list(named) == list(self._named) and all(map(is_, named.values(), known)):
+            return False
+        named = arguments.named_tensors(named, "model")
+        if lost := self._tied.keys() - named.keys():
+            raise ValueError(f"tied names {sorted(lost)}, which the model no longer has")
+        self._named, self._sharding = named, sharding_of(self._model, list(named.values()))
+        return True
+
+    def _groups(self, checks: set[str]) -> list[Any]:
+        """From the parameters alone, so that a rank that fails meets the others all the same."""
+        groups = [group for _, group in self._tied.values()]
+        if not checks.isdisjoint({"weights", "gradients", "optimizer"}):
+            groups += self._copies(self._named, "")
+        groups += groups_of(self._named.values(), self._group)
+        groups += [*self._sharding.groups, *self._sharding.replica_groups]
+        return groups + groups_of((), self._notify)
+
+    def _probes(self, checks: set[str], gradients: Named | None) -> Iterator[Probe]:
         if "have_grads" in checks:
             yield local.have_grads(self._named, self._grad_of)
-        if "finite" in checks:
-            yield local.finite(local.gradients(self._named, self._grad_of))
+        if "finite" in checks and gradients is not None:
+            yield local.finite(gradients)
         if "zeroed" in checks:
             yield from local.zeroed(self._named, self._grad_of)
         if "lr" in checks and self._scheduler is not None:
             yield from local.learning_rates(self._optimizer, self._scheduler)
 
+    def _across(self, tensors: Named, owners: Named) -> Plan:
+        return replicas.plan(tensors, self._group, owners=owners, sharding=self._sharding)
+
     def _copies(self, tensors: Named, what: str) -> Plan:
+        """For tensors by the names of their parameters."""
         renamed = {what + name: tensor for name, tensor in tensors.items()}
-        across = replicas.plan(renamed, self._group, self._named.values())
+        across = self._across(renamed, dict(zip(renamed, self._named.values())))
         return replicas.merged([replicas.tied_plan(tensors, self._tied, what), across])
 
-    def _plans(self, checks: set[str]) -> Iterator[Plan]:
-        masters = counterparts(self._masters, self._named) if self._masters else {}
+    def _plans(self, checks: set[str], gradients: Named | None) -> Iterator[Plan]:
+        if checks.isdisjoint({"weights", "gradients", "optimizer"}):
+            return
+        owner = masters_of(self._model)
+        masters = counterparts(owner, self._named) if owner else {}
         if "weights" in checks:
             yield self._copies(self._named, "")
             if masters:
                 yield self._copies(masters, "master or model copy of ")
-        if "gradients" in checks:
-            yield self._copies(local.gradients(self._named, self._grad_of), "gradient of ")
+            if self._buffers:
+                yield from self._buffer_plans()
+        if "gradients" in checks and gradients is not None:
+            yield self._copies(gradients, "gradient of ")
         if "optimizer" in checks:
             names = {id(p): name for name, p in [*self._named.items(), *masters.items()]}
-            yield replicas.plan(replicas.optimizer_state(self._optimizer, names), self._group)
+            state = replicas.optimizer_state(self._optimizer, names)
+            yield self._across(state.tensors, state.flat_owners)
+
+    def _buffer_plans(self) -> Iterator[Plan]:
+        buffers = named_buffers(self._model)
+        if self._group is not None:
+            yield self._across(buffers, buffers)
+            return
+        # FSDP shards no buffer, so all ranks that share the parameters hold a copy.
+        sharing = [*self._sharding.groups, *self._sharding.replica_groups]
+        for group in groups_of(self._named.values(), *sharing):
+            yield replicas.plan(buffers, group, owners=buffers, sharding=self._sharding)
 
 
 def _probe_of(check: Callable[[], object]) -> Probe:

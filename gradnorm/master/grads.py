@@ -251,20 +251,6 @@ def counterparts(masters: MasterGrads, named: Mapping[str, Tensor]) -> dict[str,
     return {name: other.get(id(tensor)) for name, tensor in named.items()}
 
 
-def share_gradients(masters: MasterGrads) -> None:
-    """A master reads its parameter's gradient, so the two never differ."""
-
-
-def owners_of(parameters: Iterable[Tensor]) -> list[MasterGrads]:
-    """The MasterGrads that hold any of these, as a half-precision parameter or as a master."""
-    wanted = set(map(id, parameters))
-    return [
-        owner
-        for owner in _live.values()
-        if any(id(m) in wanted or id(m.model_weight) in wanted for m in owner._masters)
-    ]
-
-
 def model_weights(tensors: Iterable[Any]) -> list[Tensor | None]:
     """For each tensor, the half-precision parameter whose master it is, or None."""
     return [t.model_weight if type(t) in master_types and not t.removed else None for t in tensors]
@@ -287,6 +273,11 @@ def masters_of(model: Any) -> MasterGrads | None:
     return next((owners[id(m)] for m in model.modules() if id(m) in owners), None)
 
 
+def module_of(model: Any) -> Any:
+    """The module that a MasterGrads was given. Anything else is returned as it is."""
+    return model._model if isinstance(model, MasterGrads) else model
+
+
 def data_parallel_group(model: Any) -> Group:
     """Finds the ranks that hold replicas of a model.
 
@@ -296,8 +287,7 @@ def data_parallel_group(model: Any) -> Group:
     Returns:
         The process group of the DistributedDataParallel in it, or None if there is none.
     """
-    module = model._model if isinstance(model, MasterGrads) else model
-    return next((ddp.process_group for ddp in _wrappers_in(module)), None)
+    return next((ddp.process_group for ddp in _wrappers_in(module_of(model))), None)
 
 
 def has_flat_shards(model: nn.Module) -> bool:
