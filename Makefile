@@ -5,7 +5,7 @@ NATIVE = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.
 IN_VENV := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test test-trainers lint gpu-check
+.PHONY: demo test test-trainers test-page faults lint gpu-check
 
 demo: $(VENV)/built
 	$(VENV)/bin/gradnorm
@@ -18,6 +18,16 @@ test-trainers: $(VENV)/tools $(VENV)/built
 	$(IN_VENV) DS_BUILD_OPS=0 pip install -q --upgrade --no-deps --no-build-isolation \
 		--target build/trainers -r tests/trainers.txt
 	$(IN_VENV) PYTHONPATH="$(CURDIR)/build/trainers:$$PYTHONPATH" pytest -q -rs tests/test_replacements.py
+
+# Opens the page of `gradnorm report` in Debian's Chromium, which it installs if need be (as root).
+test-page: $(VENV)/tools $(VENV)/built
+	command -v chromedriver || (apt-get update && apt-get install -y chromium chromium-driver)
+	$(IN_VENV) pip install -q selenium
+	$(IN_VENV) pytest -q tests/in_browser.py
+
+# How often the diagnosis names the layer of an injected fault. It downloads a model of 90 MB.
+faults: $(VENV)/tools $(VENV)/built
+	$(IN_VENV) OMP_NUM_THREADS=1 python -m bench.faults
 
 lint: $(VENV)/tools $(VENV)/built
 	$(VENV)/bin/ruff check .

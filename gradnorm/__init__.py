@@ -18,6 +18,7 @@ from . import (
 )
 from .backends import available_backends
 from .clipper import Clipper, Report
+from .diagnose.locate import locate
 from .functional import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
 from .installation import install, uninstall
 from .master import MasterGrads
@@ -35,6 +36,7 @@ __all__ = [
     "get_total_norm",
     "install",
     "integrations",
+    "locate",
     "optim",
     "policies",
     "uninstall",

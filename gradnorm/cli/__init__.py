@@ -1,13 +1,19 @@
 """Says which backends work, then clips a real backward pass with each and checks the result."""
 
 import argparse
+from pathlib import Path
 
 from .. import __version__
-from . import selftest
+from . import report, selftest
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="gradnorm", description=__doc__)
     parser.add_argument("--version", action="version", version=f"gradnorm {__version__}")
-    parser.parse_args()
-    return selftest.run()
+    commands = parser.add_subparsers(dest="command", title="other commands")
+    about = "say what a saved history points to, and draw it on a page that works offline"
+    command = commands.add_parser("report", help=about, description=about)
+    command.add_argument("path", type=Path, help="a history, or a history_dir for its newest")
+    command.add_argument("-o", "--out", type=Path, help="the page; by default beside the history")
+    options = parser.parse_args()
+    return report.run(options.path, options.out) if options.command else selftest.run()

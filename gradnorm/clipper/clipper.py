@@ -1,7 +1,9 @@
 """The safe step of a training loop, in one read of the gradients and at most one write."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,9 @@ from torch.optim import Optimizer
 
 from .. import arguments
 from ..arguments import Number, Threshold
+from ..diagnose import files
+from ..diagnose.explain import Finding, explain
+from ..diagnose.history import History
 from ..distributed.failures import sharing_failure
 from ..distributed.topology import Group
 from ..pipeline import GradOf
@@ -57,7 +62,9 @@ class Clipper:
         max_consecutive_skips: more skipped steps in a row are an error. None allows any number.
         restart_after: a policy that has left under a quarter of the norm for so many steps in a
             row starts afresh. With None there is a warning after 50.
-        history: how many steps of each parameter's norm to keep. 0 keeps none.
+        history: how many steps of each parameter's norm to keep, for `explain`. 0 keeps none.
+        history_dir: a folder in which rank 0 saves the history when there is trouble.
+        statistics: whether reports give each gradient's largest magnitude and counts.
 
     Example:
         >>> model = torch.nn.Linear(2, 1, bias=False)
@@ -85,6 +92,8 @@ class Clipper:
         max_consecutive_skips: int | None = 100,
         restart_after: int | None = None,
         history: int | None = 256,
+        history_dir: str | os.PathLike[str] | None = None,
+        statistics: bool = False,
     ) -> None:
         given: dict[str, Any] = {
             "max_norm": max_norm,
@@ -99,6 +108,8 @@ class Clipper:
             "max_consecutive_skips": max_consecutive_skips,
             "restart_after": restart_after,
             "history": history,
+            "history_dir": history_dir,
+            "statistics": statistics,
         }
         named: dict[str, Any] = {}  # a rank that fails needs these to find the others
         with sharing_failure(
@@ -239,6 +250,43 @@ class Clipper:
         clipped = self._engine.clip_for(optimizer, scaler)
         self._engine.watch.look(may_sync=hand_over(clipped))
         return clipped.report
+
+    def explain(self) -> Finding | None:
+        """Find the latest trouble in the history. It waits for the device, but for no other rank.
+
+        Returns:
+            None if nothing stands out. Otherwise `step` is where it began, `suspects` are names of
+            parameters, likeliest first, and `str()` describes it.
+
+        Example:
+            >>> model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+            >>> clipper = gradnorm.Clipper(model)
+            >>> for step in range(20):
+            ...     model.zero_grad()
+            ...     model(torch.ones(2)).backward()
+            ...     model[0].bias.grad *= 1000 if step == 15 else 1
+            ...     report = clipper.clip_()
+            >>> finding = clipper.explain()
+            >>> finding.step, finding.suspects
+            (15, ['0.bias'])
+        """
+        history = self._history()
+        if not len(history.steps):
+            warnings.warn("explain() has no steps to look at yet", stacklevel=2)
+        return explain(history)
+
+    def save_history(self, path: str | os.PathLike[str]) -> None:
+        """Write the history for `gradnorm report`. Every rank has all of it, so one is enough.
+
+        Args:
+            path: the file, which is replaced in one go or not at all.
+        """
+        files.save(self._history(), Path(path).expanduser())
+
+    def _history(self) -> History:
+        if self._engine.diagnosis is None:
+            raise RuntimeError("this Clipper keeps no history; construct it with history=256")
+        return self._engine.diagnosis.history(self._engine.watch.read())
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs. Settings are not part of it.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._C import HEAVY_COEFFICIENT
 from ..backends.structs import Counters
+from .diagnosis import Diagnosis
 
 _PERIOD = 8  # steps between two looks at a GPU's counters
 _HEAVY_RUN = 50
@@ -16,7 +17,14 @@ _HostCounters = ctypes.c_int64 * len(Counters._fields)
 
 
 class Watch:
-    def __init__(self, max_consecutive_skips: int | None, *, warns_of_heavy: bool) -> None:
+    def __init__(
+        self,
+        max_consecutive_skips: int | None,
+        *,
+        warns_of_heavy: bool,
+        diagnosis: Diagnosis | None,
+    ) -> None:
+        self._diagnosis = diagnosis
         self._limit, self._warns_of_heavy = max_consecutive_skips, warns_of_heavy
         self.place(torch.zeros(len(Counters._fields), dtype=torch.int64, device="cpu"))
 
@@ -37,8 +45,18 @@ class Watch:
     def load(self, counters: Counters) -> None:
         self.tensor.copy_(torch.tensor(counters, device="cpu"))
         self._calls, self._pending = 0, None
+        if self._diagnosis:
+            self._diagnosis.restart(counters)
+
+    def give_up(self, reason: str) -> RuntimeError:
+        """The error that ends a run, with what the history says of it."""
+        if self._diagnosis is None:
+            return RuntimeError(f"{reason}. With a `history`, a Clipper says where that began.")
+        return self._diagnosis.give_up(self.read(), reason)
 
     def look(self, may_sync: bool = False) -> None:
+        if self._diagnosis and self._diagnosis.is_busy:
+            self._diagnosis.after_step(self.tensor, may_sync)
         if self._on_host is not None:
             _, skips_in_a_row, _, heavy_in_a_row = self._on_host
         elif self._limit is None and not self._warns_of_heavy:
@@ -46,10 +64,9 @@ class Watch:
         else:
             _, skips_in_a_row, _, heavy_in_a_row = self.read() if may_sync else self._earlier()
         if self._limit is not None and skips_in_a_row > self._limit:
-            raise RuntimeError(
+            raise self.give_up(
                 f"{skips_in_a_row} steps in a row were skipped, more than max_consecutive_skips="
-                f"{self._limit}, so this run has stopped learning. report.nonfinite() names the "
-                "gradients that hold NaN or inf"
+                f"{self._limit}, so this run has stopped learning"
             )
         if heavy_in_a_row >= _HEAVY_RUN and self._warns_of_heavy:
             self._warns_of_heavy = False

@@ -25,10 +25,12 @@ from ..stages.decide import Decider, Memory
 from ..stages.gather import Gathered, Place, gather, place_on
 from ..stages.join import Joined, read_header
 from ..stages.measure import Measured
+from ..stages.statistics import Tallies, join_tallies, measure_with_statistics
 from ..stages.update import PendingClip
 from ..tensors import CPU, move
 from . import saved
 from .counters import Watch
+from .diagnosis import Diagnosis
 from .guard import Guard, containers_of, listed_optimizers
 from .parameters import Parameters, read_again
 from .report import Details, Labels, Report, describe_faults, report_of
@@ -51,7 +53,13 @@ class Engine:
         self._state = FlatState({key: field.initial for key, field in fields.items()}, CPU)
         self.ring = Ring(settings.history, names, CPU) if settings.history else None
         warns = settings.restart_after is None and bool(fields)
-        self.watch = Watch(settings.max_consecutive_skips, warns_of_heavy=warns)
+        self.diagnosis = None
+        if self.ring:
+            self.diagnosis = Diagnosis(self.ring, settings, parameters.found.named)
+        self.watch = Watch(
+            settings.max_consecutive_skips, warns_of_heavy=warns, diagnosis=self.diagnosis
+        )
+        self._tallies: Tallies | None = None  # with statistics, between measure and decide
         self._forget()
         # Now, since the first step may be captured in a graph.
         self._decider_at(place_on(parameters.device, settings.backend), len(parameters.names.own))
@@ -175,6 +183,7 @@ class Engine:
                 parameters.names.all,
                 p=self.settings.norm_type,
                 has_norms=self.settings.per_parameter,
+                has_history=self.ring is not None,
                 groups=list(grouped.policies) if grouped else [],
                 members=grouped.members if grouped and grouped.per_parameter else None,
             )
@@ -268,7 +277,11 @@ class Engine:
         elif gathered.missing == len(gathered.tensors):
             self._warn_of_no_gradients()
             gathered.device = self.parameters.device
-        return pipeline.measure(gathered)
+        if not self.settings.statistics:
+            return pipeline.measure(gathered)
+        pipeline.before_measure(gathered)
+        measured, self._tallies = measure_with_statistics(gathered, pipeline.p)
+        return measured
 
     def _warn_of_no_gradients(self) -> None:
         warnings.warn(
@@ -318,6 +331,10 @@ class Engine:
                 Input(total=total.data_ptr(), norms=own.data_ptr()),
                 fp64 or gathered.has_fp64,
             )
+        if self._tallies is not None:
+            tallies, self._tallies = self._tallies, None
+            joined_tallies = join_tallies(gathered, tallies, self.parameters.names)
+            details.tallies = joined_tallies.unscaled(pipeline.loss_scale)
         if (known := len(self.parameters.names.own)) < len(gathered.tensors):
             details.others = list(pipeline.labels[known:]), measured.norms[known:]
         details.outcome = decider.decide(
@@ -331,7 +348,7 @@ class Engine:
         self.steps += 1
         report = report_of(details)
         if self.settings.on_nonfinite == "raise" and report.found_nonfinite:
-            raise RuntimeError(f"{describe_faults(report)}; nothing was changed")
+            raise self.watch.give_up(f"{describe_faults(report)}; nothing was changed")
         return report, decider.write
 
     # Saving and restoring.

@@ -128,7 +128,9 @@ class Parameters:
             counted=None if all(own.counted.values()) else bytes(own.counted.values()),
             names=self.names,
             labels=self.names.own,
-            per_parameter=bool(needs_each or settings.per_parameter or settings.history),
+            per_parameter=any(
+                [needs_each, settings.per_parameter, settings.history, settings.statistics]
+            ),
         )
 
     def bind_groups(self) -> None:

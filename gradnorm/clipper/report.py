@@ -10,8 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..diagnose.explain import Finding
+from ..diagnose.layers import layer_of
 from ..distributed import wire
 from ..stages.decide import Outcome
+from ..stages.statistics import Tallies
 from ..tensors import move
 
 
@@ -23,6 +26,7 @@ class Labels(NamedTuple):
     has_norms: bool  # whether the user asked for each name's norm
     groups: Sequence[str] = ()
     members: Sequence[Sequence[int]] | None = None  # by group, if thresholds are by name
+    has_history: bool = False
 
 
 @dataclass(slots=True)
@@ -34,6 +38,7 @@ class Details:
     outcome: Outcome = field(init=False)
     faults: Tensor | None = None  # across ranks: by name, the code of those that held NaN or inf
     others: tuple[list[str], Tensor] | None = None  # names and norms of what was only checked
+    tallies: Tallies | None = None  # by name
 
     def norms(self) -> Tensor:
         """By name, with -0.0 where there was no gradient."""
@@ -63,11 +68,22 @@ class GroupFigures(NamedTuple):
     coefficient: float
 
 
-def layer_of(name: str) -> str:
-    """Up to the first number, as in "blocks.3", or else the module that holds the parameter."""
-    parts = name.split(".")
-    end = next((at + 1 for at, part in enumerate(parts) if part.isdigit()), len(parts) - 1)
-    return ".".join(parts[:end]) or name
+class Statistics(NamedTuple):
+    """One gradient before clipping and without the loss scale, over all of its shards.
+
+    Attributes:
+        norm: its norm.
+        max_abs: its largest magnitude, which is NaN if it holds one.
+        zeros: how many of its elements are zero.
+        nonfinite: how many are NaN or inf.
+        elements: how many it has.
+    """
+
+    norm: float
+    max_abs: float
+    zeros: int
+    nonfinite: int
+    elements: int
 
 
 def _combined(norms: list[float], p: float) -> float:
@@ -136,6 +152,26 @@ class Report:
         if not self._details.labels.has_norms:
             raise RuntimeError("norms() needs Clipper(..., per_parameter=True)")
         return self._fetch().norms
+
+    def statistics(self) -> dict[str, Statistics]:
+        """Each gradient's figures before clipping. Needs `statistics=True`.
+
+        Returns:
+            Names to `norm`, `max_abs`, `zeros`, `nonfinite` and `elements`, without the parameters
+            that had no gradient.
+        """
+        details = self._details
+        if details.tallies is None:
+            raise RuntimeError("statistics() needs Clipper(..., statistics=True)")
+        norms = details.norms()
+        # float64 holds a count exactly, so that one copy brings all.
+        columns = [norms, *(move(each, norms.device).double() for each in details.tallies)]
+        rows = zip(details.labels.names, torch.stack(columns, 1).tolist())
+        return {
+            name: Statistics(norm, max_abs, *map(int, counts))
+            for name, (norm, max_abs, *counts) in rows
+            if not _is_absent(norm)
+        }
 
     def groups(self) -> dict[str, GroupFigures]:
         """The figures of each group, under `PerGroup` or parameter groups with a "max_norm".
@@ -263,3 +299,11 @@ def describe_faults(report: Report, most: int = 10) -> str:
     ]
     more = f" and {len(found) - most} more" if len(found) > most else ""
     return f"NaN or inf in the gradients of {', '.join(places)}{more}"
+
+
+def describe_skip(report: Report, explain: Callable[[], Finding | None]) -> str:
+    """Why the latest step was skipped, led by what the history says."""
+    cause = f"the norm {report.total_norm.item():.4g} is a spike"
+    cause = describe_faults(report) if report.found_nonfinite else cause
+    finding = explain() if report._details.labels.has_history else None
+    return f"{finding.summary} In this step: {cause}" if finding and finding.ongoing else cause

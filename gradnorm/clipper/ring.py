@@ -30,6 +30,11 @@ class Ring:
             self.rows = padded[:, [*columns, *range(old, old + HISTORY_COLUMNS)]].contiguous()
         self.names = list(names)
 
+    def total_norms(self, first: int, end: int) -> list[float]:
+        """Of these steps, as far as they are still here. Waits for the device."""
+        totals = self.rows[:, len(self.names)].tolist()
+        return [totals[step % len(totals)] for step in range(max(first, end - len(totals)), end)]
+
     def read(self, steps_taken: int, norm_type: float) -> History:
         """Waits for the device."""
         first = max(self.first_step, steps_taken - len(self.rows))

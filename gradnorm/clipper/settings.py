@@ -1,7 +1,9 @@
 """A Clipper's arguments, checked."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from .. import arguments
@@ -29,6 +31,8 @@ class Settings:
     max_consecutive_skips: int | None = 100
     restart_after: int | None = None
     history: int = 256
+    history_dir: Path | None = None
+    statistics: bool = False
 
     def __post_init__(self) -> None:
         self.max_norm = as_policy(self.max_norm)
@@ -45,6 +49,13 @@ class Settings:
         if self.restart_after is not None:
             self.restart_after = arguments.integer(self.restart_after, "restart_after", 1)
         self.history = arguments.integer(self.history or 0, "history", 0)
+        self.statistics = arguments.flag(self.statistics, "statistics")
+        if self.history_dir is not None:
+            if not isinstance(self.history_dir, str | os.PathLike):
+                raise TypeError(f"history_dir must be a folder's path, not {self.history_dir!r}")
+            if not self.history:
+                raise ValueError("history_dir needs a history; set history to a number of steps")
+            self.history_dir = Path(self.history_dir).expanduser().absolute()
 
     def shared_by_ranks(self) -> str:
         """Those that would make ranks decide differently, or wait for each other."""
@@ -52,5 +63,6 @@ class Settings:
             f"max_norm={describe(self.max_norm)}, norm_type={self.norm_type}, "
             f"on_nonfinite={self.on_nonfinite}, per_parameter={self.per_parameter}, "
             f"max_consecutive_skips={self.max_consecutive_skips}, "
-            f"restart_after={self.restart_after}, history={self.history}"
+            f"restart_after={self.restart_after}, history={self.history}, "
+            f"statistics={self.statistics}"
         )

@@ -1,6 +1,6 @@
 """A Clipper's last steps, on the host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -20,3 +20,13 @@ class History:
     loss_scale: Tensor  # 1 without one
     skipped: Tensor  # bool [T]
     norm_type: float
+    # Names in the order in which one backward pass reached them. It may lack some, or all.
+    backward_order: list[str] = field(default_factory=list)
+
+    def describe(self) -> str:
+        """Of a history that has steps."""
+        return (
+            f"Steps {int(self.steps[0])} to {int(self.steps[-1])} of {len(self.names):,} "
+            f"parameters: {int((self.coefficient < 1).sum())} clipped and "
+            f"{int(self.skipped.sum())} skipped."
+        )

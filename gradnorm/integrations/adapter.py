@@ -9,7 +9,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from ..clipper import Clipper
-from ..clipper.report import Report, describe_faults, summary_of
+from ..clipper.report import Report, describe_skip, summary_of
 from ..clipper.settings import Settings
 from ..clipper.sources import Stepped
 
@@ -67,8 +67,7 @@ class Adapter:
         self.report, self._interval = report, self._interval or Interval()
         self._interval.add(metrics := summary_of(report), step)
         if metrics["skipped"]:
-            cause = f"the norm {metrics['norm']:.4g} is a spike"
-            cause = describe_faults(report) if report.found_nonfinite else cause
+            cause = describe_skip(report, self.clipper.explain)
             warnings.warn(f"gradnorm skipped step {step}: {cause}", stacklevel=3)
         return report
 

@@ -1,6 +1,7 @@
 """Stage 2, measure: one read gives this rank's norm, and each tensor's if they are wanted."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from ..backends import torch_ops
 from ..backends.base import Norms
 from ..tensors import move
-from .gather import Gathered, gather
+from .gather import Gathered, Part, gather
 
 
 class Measured(NamedTuple):
@@ -18,10 +19,24 @@ class Measured(NamedTuple):
     norms: Tensor | None  # float64 by slot, counted or not; -0.0 without a gradient
 
 
-def measure(gathered: Gathered, p: float, per_tensor: bool = False) -> Measured:
-    if gathered.shards and gathered.shards.partial:
-        summed = gathered.shards.summed()
-        gathered = gather(summed, "auto", counted=gathered.counted, without_kernels=p <= 0)
+def with_full_sums(gathered: Gathered, p: float) -> Gathered:
+    """With copies that hold the sums of Partial DTensors, which takes a collective."""
+    if not (gathered.shards and gathered.shards.partial):
+        return gathered
+    summed = gathered.shards.summed()
+    return gather(summed, "auto", counted=gathered.counted, without_kernels=p <= 0)
+
+
+def measure(
+    gathered: Gathered,
+    p: float,
+    per_tensor: bool = False,
+    *,
+    read: Callable[[Part, Norms], None] | None = None,
+) -> Measured:
+    """`read` takes the place of each table's measure kernel."""
+    if gathered.shards:
+        gathered = with_full_sums(gathered, p)
     device, slots = gathered.device, len(gathered.tensors)
     # With one table the kernel writes the result itself, and no other launch is needed.
     alone = (
@@ -31,13 +46,18 @@ def measure(gathered: Gathered, p: float, per_tensor: bool = False) -> Measured:
     if alone and not gathered.has_fp64:
         rounded = torch.empty((), dtype=torch.float32, device=device)
     totals, shares = [], []
-    for kernels, table_device, table, _ in gathered.parts:
+    for part in gathered.parts:
+        kernels, table_device, table, _ = part
         total, norms = torch.empty((), dtype=torch.float64, device=table_device), None
         if per_tensor:
             norms = (
                 total.new_empty(slots) if len(table) == slots else total.new_full((slots,), -0.0)
             )
-        kernels.measure(table, p, Norms(total, per_tensor=norms, rounded=rounded))
+        out = Norms(total, per_tensor=norms, rounded=rounded)
+        if read:
+            read(part, out)
+        else:
+            kernels.measure(table, p, out)
         if alone:
             return Measured(total, total if rounded is None else rounded, norms)
         totals.append(move(total, device))

@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +13,7 @@ from ..distributed.collectives import all_reduce
 from ..distributed.names import Names
 from ..tensors import move, plain, unwrapped, upload
 from .gather import Gathered, Part, gather
-from .measure import Measured, measure
+from .measure import Measured, measure, with_full_sums
 
 
 class Tallies(NamedTuple):
@@ -25,6 +23,11 @@ class Tallies(NamedTuple):
     zeros: Tensor  # int64, like the next two
     nonfinite: Tensor
     elements: Tensor  # 0 where there is no tensor
+
+    def unscaled(self, loss_scale: Tensor | float) -> "Tallies":
+        if isinstance(loss_scale, Tensor):
+            loss_scale = move(loss_scale.detach(), self.max_abs.device).reshape(())
+        return self._replace(max_abs=self.max_abs / loss_scale)
 
 
 def _plain_tally(tensor: Tensor) -> Tensor:
@@ -40,8 +43,7 @@ def _plain_tally(tensor: Tensor) -> Tensor:
 
 def measure_with_statistics(gathered: Gathered, p: float) -> tuple[Measured, Tallies]:
     """What `measure` gives with `per_tensor`, and this rank's tallies by slot."""
-    if gathered.shards and gathered.shards.partial:
-        gathered = gather(gathered.shards.summed(), "auto", counted=gathered.counted)
+    gathered = with_full_sums(gathered, p)
     device, shape = gathered.device, (len(gathered.tensors), len(Tallies._fields))
     tallies = torch.zeros(shape, dtype=torch.int64, device=device)
 
@@ -51,11 +53,7 @@ def measure_with_statistics(gathered: Gathered, p: float) -> tuple[Measured, Tal
         if share is not tallies:
             tallies.add_(move(share, device))
 
-    def tallying(part: Part) -> Any:
-        return SimpleNamespace(measure=lambda table, p, out: read(part, out))
-
-    parts = [part._replace(kernels=tallying(part)) for part in gathered.parts]
-    measured = measure(replace(gathered, parts=parts), p, per_tensor=True)
+    measured = measure(gathered, p, per_tensor=True, read=read)
     for slot in gathered.fallback:
         tallies[slot] = move(_plain_tally(gathered.tensors[slot].detach()), device)
     peaks, *counts = tallies.unbind(1)
@@ -64,15 +62,14 @@ def measure_with_statistics(gathered: Gathered, p: float) -> tuple[Measured, Tal
 
 def join_tallies(gathered: Gathered, own: Tallies, names: Names) -> Tallies:
     """The tallies of whole tensors, in the order of all ranks' names. Replicas count once."""
-    groups = gathered.topology.groups
+    groups, slots = gathered.topology.groups, len(own.zeros)
+    own = Tallies(*(each[: len(names.own)] for each in own))  # later slots have no name
     if not groups:
         return own
     layouts = gathered.shards.layout_of if gathered.shards else None
-    counted = gathered.topology.counted_here(
-        names.measured, layout_of=layouts, slots=len(own.zeros)
-    )
+    counted = gathered.topology.counted_here(names.measured, layout_of=layouts, slots=slots)
     assert counted is not None
-    counts = upload(counted, own.zeros.device).bool()
+    counts = upload(counted[: len(names.own)], own.zeros.device).bool()
     summed = torch.stack([names.by_name(each * counts) for each in own[1:]])
     # A replica that does not count may be the only one with a NaN, which must still show.
     peaks = own.max_abs.view(torch.int64) * (counts | (own.nonfinite > 0))

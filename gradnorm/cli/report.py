@@ -1,0 +1,45 @@
+"""`gradnorm report`: prints what a saved history points to, and draws it."""
+
+import sys
+from pathlib import Path
+
+from ..diagnose import files
+from ..diagnose.explain import explain
+from ..diagnose.trouble import FEWEST_STEPS
+
+
+def _newest(folder: Path) -> Path:
+    found = list(folder.glob(files.name_for("*")))
+    if not found:
+        raise ValueError(f"{folder} holds no history; a Clipper saves one when it notices trouble")
+    return max(found, key=lambda path: (path.stat().st_mtime_ns, path))
+
+
+def _report(path: Path, out: Path | None) -> None:
+    path = _newest(path) if path.is_dir() else path
+    out = out or path.with_suffix(".html")
+    history = files.load(path)
+    if not len(history.steps) or not history.names:
+        raise ValueError(f"{path} was saved before the first step, so it holds nothing")
+    if out.exists() and out.samefile(path):
+        raise ValueError(f"the page would overwrite {path}; give another name to -o")
+    finding, summary = explain(history), "Nothing stands out."
+    if len(history.steps) <= FEWEST_STEPS:
+        summary = "Nothing stands out, but these are too few steps to judge a norm by its past."
+    print(f"{path}: {history.describe()}\n{finding or summary}", flush=True)
+    try:
+        from ..diagnose.page import page
+    except ModuleNotFoundError as error:
+        raise ValueError(f'the page needs {error.name}: pip install "gradnorm[report]"') from error
+    text = page(history, finding, finding.summary if finding else summary)
+    files.write_atomically(out, text.encode(errors="backslashreplace"))
+    print(f"Wrote {out}")
+
+
+def run(path: Path, out: Path | None) -> int:
+    try:
+        _report(path, out)
+    except (OSError, ValueError) as error:
+        print(f"gradnorm report: {error}", file=sys.stderr)
+        return 1
+    return 0

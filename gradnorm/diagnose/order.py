@@ -1,0 +1,43 @@
+"""Learns the order of backward from one pass, with hooks that are gone after it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import unserializable_hook
+
+
+def _noting(name: str, seen: dict[str, None]) -> Callable[[Tensor], None]:
+    def hook(gradient: Tensor) -> None:
+        seen[name] = None
+
+    return unserializable_hook(hook)  # so that saving the tensor drops it without a warning
+
+
+class BackwardOrder:
+    """The hooks stay until `stop`, or until this is collected. A copy has none."""
+
+    def __init__(self, named: Mapping[str, Tensor]) -> None:
+        self._seen: dict[str, None] = {}
+        # A subclass may be lazy, or a shard that backward never sees.
+        self._hooks = [
+            (parameter, parameter.register_hook(_noting(name, self._seen)))
+            for name, parameter in named.items()
+            if type(parameter) is nn.Parameter and parameter.requires_grad
+        ]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._seen)
+
+    def stop(self) -> None:
+        for parameter, handle in self._hooks:
+            handle.remove()
+            if not parameter._backward_hooks:  # autograd would take the GIL for an empty dict
+                parameter._backward_hooks = None
+        self._hooks = []
+
+    __del__ = stop
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_seen": self._seen, "_hooks": []}

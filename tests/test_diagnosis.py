@@ -1,0 +1,245 @@
+"""A Clipper's history, finding, saved files and statistics, as a user meets them."""
+
+import copy
+import math
+import pickle
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from cluster import assert_same_everywhere, collectives, grid, on
+from oracle import holding
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+from gradnorm import Clipper, MasterGrads
+from gradnorm.diagnose import files
+from gradnorm.diagnose.explain import explain
+from gradnorm.integrations.adapter import Adapter
+
+
+class Backwards(nn.Module):
+    """Its layers are registered against the order in which they run."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(5))
+
+    def forward(self, x, factor=1.0):
+        for at in reversed(range(5)):
+            x = x + self.layers[at](x).tanh() / 4
+            if at == 2 and factor != 1:
+                x.register_hook(lambda gradient: gradient * factor)
+        return x.float().square().mean()
+
+
+class Run:
+    def __init__(self, device="cpu", model=None, **settings):
+        self.model = (model or Backwards()).to(device)
+        self.clipper = Clipper(self.model, **settings)
+
+    def steps(self, factors, scale=None):
+        weight = next(self.model.parameters())
+        for factor in factors:
+            self.model.zero_grad()
+            batch = torch.randn(32, 8, device=weight.device, dtype=weight.dtype)
+            (self.model(batch, factor) * (scale or 1)).backward()
+            report = self.clipper.clip_(scale)
+        return report
+
+
+def saved(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.mark.parametrize("factor", [1e3, math.nan])
+@pytest.mark.parametrize("masters", [False, True])
+def test_the_order_of_backward_is_learnt(factor, masters):
+    run = Run()
+    if masters:
+        run.clipper = Clipper(MasterGrads(run.model.bfloat16()))
+    run.steps([1] * 20)
+    assert run.clipper.explain() is None
+    run.steps([factor, 1])
+    finding = run.clipper.explain()
+    assert finding.step == 20 and finding.suspects[0].startswith("layers.2.")
+
+
+def test_the_hooks_are_gone_after_a_step_and_never_copied():
+    run = Run()
+    mine = run.model.layers[0].bias.register_hook(lambda gradient: gradient * 0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        copies = [copy.deepcopy(run), pickle.loads(pickle.dumps(run))]
+    torch.compile(run.model, backend="eager", fullgraph=True)(torch.randn(2, 8)).backward()
+    run.steps([1, 1])
+    assert not run.model.layers[0].bias.grad.any()
+    mine.remove()
+    Clipper(dropped := Backwards())
+    for model in (run.model, dropped, *(each.model for each in copies)):
+        assert not any(parameter._backward_hooks for parameter in model.parameters())
+    assert run.model.layers[1].bias._backward_hooks is None
+
+
+def test_the_count_survives_a_resume_and_the_ring_wraps(device, tmp_path):
+    parameters = holding(torch.ones(2, device=device))
+    earlier, clipper = Clipper(parameters, "inf"), Clipper(parameters, "inf", history=3)
+    earlier.clip_()
+    clipper.load_state_dict(earlier.state_dict())
+    with pytest.warns(UserWarning, match="no steps"):
+        assert clipper.explain() is None
+    for size in (1, 2, 3, math.nan):
+        parameters[0].grad.copy_(torch.tensor([3.0, 4.0]) * size)
+        clipper.clip_(2.0)
+    clipper.save_history(tmp_path / "h.pt")
+    history = files.load(tmp_path / "h.pt")
+    assert history.steps.tolist() == [2, 3, 4] and history.norms[:2, 0].tolist() == [5, 7.5]
+    assert history.skipped.tolist() == [False, False, True] and history.loss_scale.eq(2).all()
+
+
+def test_bad_settings(tmp_path):
+    with pytest.raises(RuntimeError, match="history=256"):
+        Run(history=0).clipper.explain()
+    with pytest.raises(ValueError, match="needs a history"):
+        Run(history=None, history_dir=tmp_path)
+    with pytest.raises(TypeError, match="history_dir"):
+        Run(history_dir=True)
+    with pytest.raises(RuntimeError, match="statistics=True"):
+        Run().steps([1]).statistics()
+
+
+def test_a_sound_run_and_routine_overflows_save_nothing(tmp_path):
+    run = Run(history_dir=tmp_path)
+    for scale in (1024.0, 512.0, 256.0):
+        run.steps([1] * 30 + [math.inf], scale)
+    run.steps([1] * 70, 128.0)
+    assert run.clipper.skipped_steps == 3 and run.clipper.explain() is None
+    assert saved(tmp_path) == []
+
+
+def test_a_spike_is_saved_at_once_and_so_is_the_nan_after_a_slow_blow_up(tmp_path):
+    run = Run(history_dir=str(tmp_path / "new"))
+    run.steps([1] * 20 + [1e3])
+    assert saved(tmp_path / "new") == ["history-20.pt"]
+    run.steps([1] * 39 + [1.1**at for at in range(1, 90)] + [math.nan])
+    latest = files.load(max((tmp_path / "new").iterdir(), key=lambda p: p.stat().st_mtime_ns))
+    finding = explain(latest)
+    assert latest.steps[-1] == 149 and abs(finding.step - 60) <= 3
+    assert finding.suspects[0].startswith("layers.2.")
+
+
+def test_saving_is_limited_in_rate_and_in_files(tmp_path, monkeypatch):
+    writes, save = [], files.save
+    monkeypatch.setattr(files, "save", lambda *both: (writes.append(both), save(*both)))
+    Run(history=32, history_dir=tmp_path).steps(([1] * 7 + [math.nan]) * 40)
+    assert 10 < len(writes) <= 2 * 320 // 16
+    assert len(saved(tmp_path)) == 10 and "history-7.pt" in saved(tmp_path)
+
+
+def test_a_folder_that_cannot_be_written_warns_once(tmp_path):
+    (tmp_path / "taken").touch()
+    run = Run(history=32, history_dir=tmp_path / "taken")
+    with pytest.warns(UserWarning, match="cannot save its history") as caught:
+        run.steps([1, math.nan] * 30)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("settings", [{"max_consecutive_skips": 2}, {"on_nonfinite": "raise"}])
+def test_an_error_leads_with_the_finding_and_leaves_a_file(settings, tmp_path):
+    run = Run(history_dir=tmp_path, **settings)
+    with pytest.raises(RuntimeError, match=r"^From step 20 .* starting in 'layers\.2'") as caught:
+        run.steps([1] * 20 + [3.0**at for at in range(1, 9)] + [math.nan] * 3)
+    assert f"gradnorm report {tmp_path / 'history-20.pt'}" in str(caught.value)
+    assert files.load(tmp_path / "history-20.pt").steps[-1] == 28 + 2 * (
+        "on_nonfinite" not in settings
+    )
+
+
+def test_a_skip_warning_leads_with_the_finding_only_if_it_is_about_this_step():
+    run = Run()
+    run.steps([1] * 20)
+    with pytest.warns(UserWarning, match="step 20: At step 20, NaN entered backward in 'layers.2'"):
+        Adapter(run.clipper).note(run.steps([math.nan]), 20)
+    run.steps([1] * 9)
+    with pytest.warns(UserWarning, match="step 30: NaN or inf in"):
+        Adapter(run.clipper).note(run.steps([math.nan], 1024.0), 30)
+
+
+@pytest.mark.gpu
+def test_trouble_is_noticed_without_a_sync(tmp_path):
+    run = Run("cuda", history_dir=tmp_path, statistics=True)
+    run.steps([1] * 3)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run.steps([1] * 17 + [1e3] + [1] * 24)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert saved(tmp_path) == ["history-20.pt"]
+
+
+def test_statistics_are_unscaled_and_from_before_the_clip(device):
+    named = dict(zip("abc", holding(*(torch.zeros(4, device=device) for _ in range(3)))))
+    named["a"].grad.copy_(torch.tensor([24, -32, 0, 0]))
+    named["b"].grad = None
+    clipper, scale = Clipper(named, statistics=True, history=0), torch.tensor(8.0, device=device)
+    report = clipper.clip_(scale)
+    scale.fill_(1)
+    named["c"].grad[1:3] = math.inf
+    assert clipper.clip_().statistics()["c"] == (math.inf, math.inf, 2, 2, 4)
+    assert report.statistics() == {"a": (5, 4, 2, 0, 4), "c": (0, 0, 4, 0, 4)}
+
+
+@on(2)
+def test_statistics_count_each_element_once(ranks):
+    mesh, whole = grid(ranks, "dp"), torch.tensor([3.0, 0, 0, -4, 0], device=ranks.device)
+    share = whole if ranks.rank == 0 else torch.zeros_like(whole)
+    share = share + (ranks.world - 1 if ranks.rank == 0 else -1)  # only the sum has zeros
+    gradients = {
+        "sharded": distribute_tensor(whole, mesh, [Shard(0)]),
+        "one element": distribute_tensor(whole[1:2], mesh, [Shard(0)]),
+        "replicated": distribute_tensor(whole.clone(), mesh, [Replicate()]),
+        "partial": DTensor.from_local(share, mesh, [Partial()]),
+        "plain": whole.clone(),
+    }
+    named = {name: nn.Parameter(torch.zeros_like(each)) for name, each in gradients.items()}
+    for name, gradient in gradients.items():
+        named[name].grad = gradient
+    clipper = Clipper(named, "inf", statistics=True, history=0)
+    expected = dict.fromkeys(named, (5, 4, 3, 0, 5)) | {"one element": (0, 0, 1, 0, 1)}
+    found = clipper.clip_().statistics()
+    assert found == {name: pytest.approx(figures, 1e-12) for name, figures in expected.items()}
+    if ranks.rank == ranks.world - 1:  # a replica that does not count
+        gradients["plain"][0] = math.inf
+    assert clipper.clip_().statistics()["plain"] == (math.inf, math.inf, 3, 1, 5)
+
+
+@on(2)
+def test_statistics_of_pipeline_stages_and_shards_in_a_group(ranks):
+    own = torch.tensor([0.0, ranks.rank + 1], device=ranks.device)
+    named = dict(zip(["shared", f"stage {ranks.rank}"], holding(own, own.clone())))
+    clipper = Clipper(named, norm_type=1, group=dist.group.WORLD, statistics=True)
+    found, world = clipper.clip_().statistics(), ranks.world
+    assert found["shared"][1:] == (world, world, 0, 2 * world)
+    assert [found[f"stage {at}"][1:] for at in range(world)] == [
+        (at + 1, 1, 0, 2) for at in range(world)
+    ]
+
+
+@on(2)
+def test_all_ranks_find_the_same_and_one_saves(ranks, tmp_path):
+    model = fully_shard(Backwards().to(ranks.device), mesh=grid(ranks, "dp"))
+    run = Run(ranks.device, model, history_dir=tmp_path / str(ranks.rank))
+    run.steps([1] * 20)
+    model.layers[3].weight.grad.to_local().mul_(1e4 if ranks.rank == ranks.world - 1 else 1)
+    with collectives() as seen:
+        run.clipper.clip_()
+        finding = run.clipper.explain()
+    assert len(seen) == (ranks.world > 1) and (finding.step, finding.suspects[0]) == (
+        20,
+        "layers.3.weight",
+    )
+    assert_same_everywhere(str(finding))
+    run.steps([1] * 24)
+    assert (tmp_path / str(ranks.rank)).exists() == (ranks.rank == 0)

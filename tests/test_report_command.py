@@ -1,0 +1,122 @@
+"""The history's file, and `gradnorm report`. tests/in_browser.py opens the page."""
+
+import errno
+import math
+import os
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import torch
+from histories import history_of, layer, names_of, sound_norms
+from oracle import same_bits
+
+from gradnorm.cli import main
+from gradnorm.diagnose import files
+
+
+@pytest.fixture
+def history():
+    norms = sound_norms()
+    norms[70, layer(3)] *= 100
+    norms[71, :9], norms[:, -1] = math.nan, -0.0
+    return history_of(norms, backward_order=names_of()[::-1])
+
+
+@pytest.fixture
+def path(history, tmp_path):
+    files.save(history, tmp_path / "history-70.pt")
+    return tmp_path / "history-70.pt"
+
+
+@pytest.fixture
+def report(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["gradnorm", "report", *map(str, arguments)])
+        return main(), *capsys.readouterr()
+
+    return run
+
+
+def test_a_file_holds_the_same_bits(history, path):
+    loaded = files.load(path)
+    for field in fields(history):
+        old, new = getattr(history, field.name), getattr(loaded, field.name)
+        assert same_bits(old, new) if isinstance(old, torch.Tensor) else old == new
+
+
+def test_a_failed_save_leaves_the_old_file_alone(path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError):
+        files.save(history_of(sound_norms()), path)
+    assert list(path.parent.iterdir()) == [path] and path.read_bytes() == before
+
+
+def test_it_prints_the_finding_and_writes_the_page(report, path, tmp_path):
+    code, out, _ = report(path, "-o", tmp_path / "new" / "page.html")
+    assert code == 0 and "step 70" in out and "'blocks.3'" in out
+    assert "Trouble began at step 70" in (tmp_path / "new" / "page.html").read_text("utf-8")
+
+
+def test_a_folder_stands_for_its_newest_file(report, path, tmp_path):
+    files.save(history_of(sound_norms()), tmp_path / "history-100.pt")
+    os.utime(path, (0, 0))
+    assert "Nothing stands out" in report(tmp_path)[1]
+    assert (tmp_path / "history-100.html").exists()
+
+
+def test_without_plotly_the_finding_is_still_printed(report, path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "gradnorm.diagnose.page", raising=False)
+    monkeypatch.setitem(sys.modules, "plotly.graph_objects", None)
+    code, out, error = report(path)
+    assert code == 1 and "step 70" in out and "gradnorm[report]" in error
+
+
+class Touches:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def edited(**changes):
+    return lambda path: torch.save(torch.load(path) | changes, path)
+
+
+def flip_a_norm(path):
+    data = bytearray(path.read_bytes())
+    data[data.index(torch.load(path)["norms"][5].numpy().tobytes())] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (Path.unlink, "No such file"),
+        (lambda path: path.write_bytes(b""), "not a gradnorm history"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-100]), "cut short"),
+        (lambda path: torch.save(torch.nn.Linear(1, 1).state_dict(), path), "save_history"),
+        (lambda path: torch.save(Touches(path.with_name("ran")), path), "not a gradnorm history"),
+        (flip_a_norm, "checksum"),
+        (edited(version=2), "format version 2"),
+        (edited(names=["one"]), "'norms' is not"),
+        (edited(names=None), "'names' is not"),
+        (lambda path: files.save(history_of(sound_norms(0)), path), "before the first step"),
+    ],
+)
+def test_a_bad_file_gets_one_clear_line(report, path, spoil, message):
+    spoil(path)
+    code, _, error = report(path)
+    assert code == 1 and message in error and error.count("\n") == 1
+    assert set(path.parent.iterdir()) <= {path}
+
+
+def test_the_page_never_replaces_the_history(report, path):
+    assert "would overwrite" in report(path, "-o", path)[2]
+    assert files.load(path)
