@@ -186,8 +186,20 @@ def test_dense_layouts(device, kernels_only):
         optimizer.step()
 
 
+def test_a_subclass_of_parameter(device, kernels_only):
+    class Flat(nn.Parameter):
+        pass
+
+    parameter = Flat(torch.randn(5, device=device))
+    parameter.grad = torch.randn_like(parameter)
+    optimizer = AdamW([parameter])
+    for _ in range(2):
+        with one_step(optimizer):
+            optimizer.step()
+
+
 def test_what_no_kernel_takes(device):
-    class Tagged(nn.Parameter):
+    class Tagged(torch.Tensor):
         pass
 
     def randn(*shape):
@@ -198,7 +210,7 @@ def test_what_no_kernel_takes(device):
         (nn.Parameter(randn(300, 500)[:, ::2]), randn(300, 250)),
         (nn.Parameter(randn(4, 3)), randn(3).expand(4, 3)),
         (nn.Parameter(randn()), torch.complex(randn(), randn()).conj().imag),
-        (Tagged(randn(5)), randn(5)),
+        (nn.Parameter(randn(5).as_subclass(Tagged)), randn(5)),
         (nn.Parameter(randn(5).bfloat16()), randn(5)),
         (nn.Parameter(randn(5)), randn(5)),
     ]

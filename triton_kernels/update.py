@@ -68,11 +68,11 @@ def find_update_row(rows: tl.tensor, count: tl.tensor, chunk: tl.tensor) -> tl.t
 
 @triton.jit
 def lanes_at(
-    address: tl.tensor, lanes: tl.tensor, FORMAT: tl.constexpr, WHOLE: tl.constexpr
+    address: tl.tensor, lanes: tl.tensor, FORMAT: tl.constexpr, ALIGNMENT: tl.constexpr
 ) -> tl.tensor:
     data = pointer(address, FORMAT) + lanes
-    if WHOLE:
-        data = tl.multiple_of(data, 16)
+    if ALIGNMENT > 0:
+        data = tl.multiple_of(data, ALIGNMENT)
     return data
 
 
@@ -89,14 +89,17 @@ def update_lanes(
 ) -> None:
     """As AdamW in csrc/update.h, on `count` elements of SIZE bytes from the row's `first`."""
     REAL: tl.constexpr = tl.float64 if FORMAT == F64 else tl.float32
+    PACK: tl.constexpr = 16 if WHOLE else 0
     lanes = tl.arange(0, TILE_BYTES // (SIZE if WHOLE else 8))
     if WHOLE:  # the same number, in a form that shows the compiler that no pack is cut short
         count = count // (16 // SIZE) * (16 // SIZE)
-    parameters = lanes_at(tl.load(row + PARAMETER) + first * SIZE, lanes, FORMAT, WHOLE)
-    gradients = lanes_at(tl.load(row + GRADIENT) + first * SIZE, lanes, FORMAT, WHOLE)
-    exp_avgs = lanes_at(tl.load(row + EXP_AVG) + first * SIZE, lanes, FORMAT, WHOLE)
-    exp_avg_sqs = lanes_at(tl.load(row + EXP_AVG_SQ) + first * SIZE, lanes, FORMAT, WHOLE)
+    parameters = lanes_at(tl.load(row + PARAMETER) + first * SIZE, lanes, FORMAT, PACK)
+    gradients = lanes_at(tl.load(row + GRADIENT) + first * SIZE, lanes, FORMAT, PACK)
+    exp_avgs = lanes_at(tl.load(row + EXP_AVG) + first * SIZE, lanes, FORMAT, PACK)
+    exp_avg_sqs = lanes_at(tl.load(row + EXP_AVG_SQ) + first * SIZE, lanes, FORMAT, PACK)
     weight = tl.load(row + WEIGHT)
+    # As bits, whatever their dtype. Half a pack, so that a thread writes the elements it has read.
+    weights = lanes_at(weight + first * 2, lanes, BF16, PACK // 2)
     weight_dtype = (tl.load(row + CHUNK_AND_TAG) >> (32 + SLOT_BITS + 2)) & 3
 
     beta1, gain1 = settings[0].to(REAL), settings[1].to(REAL)
@@ -133,7 +136,7 @@ def update_lanes(
                     bits = encode(parameter, tl.uint16)
                 else:
                     bits = encode(parameter, tl.float16).to(tl.uint16, bitcast=True)
-                tl.store(lanes_at(weight + first * 2, lanes, BF16, WHOLE) + start, bits, inside)
+                tl.store(weights + start, bits, inside)
 
 
 @triton.jit

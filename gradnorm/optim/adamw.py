@@ -52,7 +52,6 @@ class AdamW(Optimizer):
 
     pending_clip: PendingClip | None = None  # set by a Clipper, for the next step alone
     writes_model_weights = True  # so MasterGrads copies nothing after the step
-    _step_supports_amp_scaling = True  # so a GradScaler sets grad_scale and found_inf
 
     def __init__(
         self,
@@ -64,6 +63,7 @@ class AdamW(Optimizer):
     ) -> None:
         defaults = cleaned({"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
         super().__init__(params, defaults | TORCH_OPTIONS)
+        self._step_supports_amp_scaling = True  # so a GradScaler sets grad_scale and found_inf
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of parameters, as to any torch optimizer.
@@ -80,12 +80,13 @@ class AdamW(Optimizer):
         for group in state["param_groups"]:
             if missing := {"lr", "betas", "eps", "weight_decay"} - group.keys():
                 raise ValueError(f"this is not the state of an AdamW: it lacks {sorted(missing)}")
-            # torch's AdamW also decouples the decay of whatever it loads.
-            group.update(TORCH_OPTIONS | group, decoupled_weight_decay=True)
+            group.update(TORCH_OPTIONS | group, fused=True, foreach=None)
+            group["decoupled_weight_decay"] = True  # as torch's AdamW does with whatever it loads
             settings_of(group)
             for parameter in group["params"]:
                 states.adopt(parameter, state["state"].get(parameter, {}))
         super().__setstate__(state)
+        self._step_supports_amp_scaling = True
 
     def validate(self) -> None:
         """Raise for whatever `step` would refuse with the present gradients. Nothing is written."""

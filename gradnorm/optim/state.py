@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..stages.update import Operands
-from ..tensors import dtensor_type, unwrapped
+from ..tensors import dtensor_type, is_wrapper, unwrapped
 from .settings import is_capturing
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
@@ -75,6 +75,8 @@ def prepare(operands: Operands, position: int, state: dict[str, Any]) -> None:
         state["step"] = _step_count(step, parameter)
     if (sharding := _sharding(parameter)) != _sharding(gradient):
         gradient = gradient.detach().redistribute(*sharding or ())
+    if type(parameter) is not nn.Parameter and not is_wrapper(parameter):
+        parameter = parameter.detach()  # plain, for a subclass that redefines no operation
     tensors = [parameter, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"]]
     (
         operands.parameters[position],

@@ -1,0 +1,137 @@
+"""gradnorm's AdamW on shards: FSDP2, other placements, and distributed checkpoints."""
+
+import math
+from unittest import mock
+
+import cluster
+import oracle
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from adamw_oracle import KEYS, no_step, one_step, whole
+from cluster import Ranks, grid, on
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import gradnorm
+from gradnorm.backends import torch_update
+from gradnorm.optim import AdamW
+
+pytestmark = pytest.mark.filterwarnings("ignore:gradnorm skipped")
+
+
+def network(ranks=None):
+    """The last layer has one row, so most ranks hold none of it."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 7), nn.Tanh(), nn.Linear(7, 1)).double()
+    return fully_shard(model.to(ranks.device), mesh=grid(ranks, "dp")) if ranks else model
+
+
+def backward(model, step, device="cpu"):
+    """Every rank takes the same batch, so their number does not change the gradient."""
+    model.zero_grad()
+    batch = torch.randn(5, 6, generator=torch.Generator().manual_seed(step)).double()
+    model(batch.to(device)).square().sum().backward()
+
+
+@on(2)
+def test_fsdp2_with_a_clipper(ranks):
+    model = network(ranks)
+    optimizer, clipper = AdamW(model.parameters(), 0.01), gradnorm.Clipper(model, 0.1)
+    with mock.patch.object(torch_update, "update", None):  # the kernels take every shard
+        for step in range(4):
+            backward(model, step, ranks.device)
+            factor = oracle.coefficient(
+                oracle.norm([whole(p.grad) for p in model.parameters()]), 0.1
+            )
+            assert factor < 0.9
+            bad = step % 2 == 0
+            if bad and ranks.rank == ranks.world - 1:
+                model[0].weight.grad.to_local()[0, 0] = math.nan
+            with no_step(optimizer) if bad else one_step(optimizer, factor, oracle.tolerance(2)):
+                clipper.step(optimizer)
+
+
+@on(2)
+@pytest.mark.parametrize("clipped", [False, True])
+def test_a_gradient_that_is_placed_unlike_its_parameter(ranks, clipped):
+    mesh = grid(ranks, "tp")
+    parameters = [
+        nn.Parameter(distribute_tensor(torch.randn(4, 6), mesh, [placement]))
+        for placement in (Replicate(), Shard(0))
+    ]
+    addend = torch.full((4, 6), ranks.rank + 1.0, device=ranks.device)
+    parameters[0].grad = DTensor.from_local(addend, mesh, [Partial()])
+    parameters[1].grad = distribute_tensor(torch.randn(4, 6), mesh, [Shard(1)])
+    optimizer = AdamW(parameters, eps=0.1)
+    factor = oracle.coefficient(oracle.norm([whole(p.grad) for p in parameters]), 0.1)
+    with one_step(optimizer, factor if clipped else 1, oracle.tolerance(2)):
+        gradnorm.Clipper(parameters, 0.1).step(optimizer) if clipped else optimizer.step()
+
+
+@on(2)
+def test_masters_of_shards(ranks):
+    weight = distribute_tensor(torch.randn(5, 3).bfloat16(), grid(ranks, "tp"), [Shard(0)])
+    model = nn.ParameterList([weight])
+    masters = gradnorm.MasterGrads(model)
+    optimizer = AdamW(masters.parameters(), 0.1)
+    model[0].square().sum().backward()
+    with mock.patch.object(torch_update, "update", None), one_step(optimizer):
+        optimizer.step()
+    assert torch.equal(whole(model[0]), whole(next(masters.parameters())).bfloat16().double())
+
+
+@on(2)
+def test_state_that_is_not_sharded_is_refused(ranks):
+    model = network(ranks)
+    optimizer = AdamW(model.named_parameters())
+    backward(model, 0, ranks.device)
+    optimizer.step()
+    state = optimizer.state[model[0].bias]
+    state["exp_avg"] = state["exp_avg"].full_tensor()
+    with no_step(optimizer), pytest.raises(ValueError, match=r"'0\.bias' is not sharded as"):
+        optimizer.step()
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        backward(model, step)
+        optimizer.step()
+    optimizer.zero_grad()
+
+
+def _save(ranks, kind, folder):
+    model = network(ranks)
+    optimizer = kind(model.parameters(), 0.05, (0.5, 0.9))
+    train(model, optimizer, range(3))
+    dcp.save(dict(zip("mo", get_state_dict(model, optimizer))), checkpoint_id=folder)
+
+
+def _resume(ranks, kind, folder):
+    model, straight = network(ranks), network()
+    optimizer = kind(model.parameters())
+    state = dict(zip("mo", get_state_dict(model, optimizer)))
+    dcp.load(state, checkpoint_id=folder)
+    set_state_dict(model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"])
+    train(model, optimizer, range(3, 5))
+    reference = torch.optim.AdamW(straight.parameters(), 0.05, (0.5, 0.9))
+    train(straight, reference, range(5))
+    for ours, theirs in zip(model.parameters(), straight.parameters()):
+        assert optimizer.state[ours]["step"] == 5
+        torch.testing.assert_close(
+            [whole(ours), *(whole(optimizer.state[ours][key]) for key in KEYS)],
+            [whole(theirs), *(reference.state[theirs][key] for key in KEYS)],
+            rtol=1e-10,
+            atol=1e-12,
+        )
+
+
+@pytest.mark.xdist_group("ranks")
+@pytest.mark.parametrize(
+    ("saver", "loader"), [(AdamW, AdamW), (AdamW, torch.optim.AdamW), (torch.optim.AdamW, AdamW)]
+)
+def test_a_checkpoint_loads_on_another_number_of_ranks(saver, loader, tmp_path):
+    cluster.run(_save, Ranks("gloo", 2, "cpu"), kind=saver, folder=tmp_path)
+    cluster.run(_resume, Ranks("gloo", 3, "cpu"), kind=loader, folder=tmp_path)
