@@ -80,3 +80,22 @@ def edge_sizes(dtype):
     """One element either side of a vector, a CPU stride, a GPU tile and one and two chunks."""
     edges = [16, 32, 64, 256, 4096, 16384, CHUNK_BYTES, 2 * CHUNK_BYTES]
     return sorted({edge // dtype.itemsize + step for edge in edges for step in (-1, 0, 1)})
+
+
+def net(dtype=torch.float32):
+    """With `loss_of` and SGD at lr 1, a step that is clipped to 1 gives the weights CLIPPED."""
+    model = torch.nn.Linear(2, 1, bias=False, dtype=dtype)
+    torch.nn.init.zeros_(model.weight)
+    return model
+
+
+def loss_of(model, x=(3.0, 4.0)):
+    return model(torch.tensor(x).to(next(model.parameters()).dtype)).sum()
+
+
+def assert_weights(model, expected):
+    found = torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+    torch.testing.assert_close(found.tolist(), list(map(float, expected)), rtol=1e-6, atol=1e-7)
+
+
+CLIPPED = [-0.6, -0.8]

@@ -102,3 +102,9 @@ def test_a_lightning_checkpoint(tmp_path):
     (clipper,) = callback.clippers
     assert clipper.state_dict()["state"]["steps"] == 2 * test_lightning.STEPS - 1
     assert clipper.skipped_steps == 1
+
+
+def test_per_parameter_state_that_was_saved_under_a_wrapper():
+    clipper = Clipper(model := network(), POLICIES["AdaGC"])
+    clipper.load_state_dict(torch.load(FILES / "wrapped.pt", weights_only=True))
+    assert_resumes(clipper, model, "AdaGC")

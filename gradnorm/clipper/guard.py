@@ -154,7 +154,7 @@ class Guard:
                 f"the optimizer steps {len(unclipped)} parameters that the Clipper was not given, "
                 f"such as {self.other_labels[unclipped[0]]}. They are checked for NaN and inf, but "
                 "not counted or clipped. To clip parts of a model apart, use policies.PerGroup",
-                stacklevel=5,
+                stacklevel=4,
             )
         return others
 
