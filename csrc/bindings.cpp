@@ -20,6 +20,7 @@ PYBIND11_MODULE(_C, module) {
   bind_gather_update(module);
   bind_kernels(module, cpu::measure, cpu::statistics, cpu::apply, cpu::fingerprint);
   bind_update(module, cpu::update);
+  bind_gather_one(module);
   module.def("instruction_sets", [] {
     pybind11::list names;
     for (const auto* kernels : cpu::supported()) names.append(kernels->name);

@@ -3,7 +3,6 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
-#include <bit>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -24,59 +23,16 @@ PyTypeObject* parameter_type;
 PyObject* grad_name;
 PyObject* grad_property;
 
-// The rows of one device. They own nothing: the caller holds the tensors.
-struct Table {
-  DLDevice device;
-  std::vector<Row> rows;
-  uint32_t chunks = 0;
-  bool has_fp64 = false, has_fp16 = false;
-};
-
 py::bytes to_bytes(const std::vector<Row>& rows) {
   return {reinterpret_cast<const char*>(rows.data()), rows.size() * sizeof(Row)};
 }
 
-// Subclasses may redefine any operation, so only these two types reach a kernel.
-bool is_plain(PyObject* item) {
-  return Py_TYPE(item) == tensor_type || Py_TYPE(item) == parameter_type;
-}
-
-class IdentitySet {
- public:
-  explicit IdentitySet(size_t count)
-      : cells_(std::bit_ceil(2 * count + 2)), shift_(std::countl_zero(cells_.size()) + 1) {}
-
-  bool insert(PyObject* item) {
-    size_t at = reinterpret_cast<uint64_t>(item) * 0x9e3779b97f4a7c15 >> shift_;
-    for (; cells_[at]; at = (at + 1) & (cells_.size() - 1)) {
-      if (cells_[at] == item) return false;
-    }
-    cells_[at] = item;
-    return true;
-  }
-
- private:
-  std::vector<PyObject*> cells_;
-  int shift_;
-};
-
-// Each parameter's gradient, with None for a missing one and for a repeated parameter. Anything
-// that is not a tensor is passed on, so that gather can refuse it by its position.
 py::list gradients_of(const py::tuple& parameters) {
   const size_t count = parameters.size();
   py::list gradients(count);
   IdentitySet seen(count);
   for (size_t i = 0; i < count; ++i) {
-    PyObject* item = PyTuple_GET_ITEM(parameters.ptr(), i);
-    PyObject* gradient;
-    if (!is_plain(item) && !PyObject_TypeCheck(item, tensor_type)) {
-      gradient = Py_NewRef(item);
-    } else if (!seen.insert(item)) {
-      gradient = Py_NewRef(Py_None);
-    } else if (!(gradient = gradient_of(item))) {
-      throw py::error_already_set();
-    }
-    PyList_SET_ITEM(gradients.ptr(), i, gradient);
+    PyList_SET_ITEM(gradients.ptr(), i, gradient_once(PyTuple_GET_ITEM(parameters.ptr(), i), seen));
   }
   return gradients;
 }
@@ -141,18 +97,24 @@ py::tuple tabulate(const py::list& tensors, std::optional<std::string_view> coun
       table = tables.insert(table, Table{view.device, {}});
       table->rows.reserve(count - slot);
     }
-    table->has_fp64 |= dtype == DType::f64;
-    table->has_fp16 |= dtype == DType::f16;
-    if (!row.bytes) continue;
-    row.first_chunk = table->chunks;
-    row.tag = Row::make_tag(slot, dtype, !counted || (*counted)[slot]);
-    table->chunks = row.end_chunk();
-    table->rows.push_back(row);
+    table->append(row, slot, dtype, !counted || (*counted)[slot]);
   }
   return py::make_tuple(std::move(tables), fallback, missing);
 }
 
 }  // namespace
+
+bool is_plain(PyObject* item) {
+  return Py_TYPE(item) == tensor_type || Py_TYPE(item) == parameter_type;
+}
+
+PyObject* gradient_once(PyObject* item, IdentitySet& seen) {
+  if (!is_plain(item) && !PyObject_TypeCheck(item, tensor_type)) return Py_NewRef(item);
+  if (!seen.insert(item)) return Py_NewRef(Py_None);
+  PyObject* gradient = gradient_of(item);
+  if (!gradient) throw py::error_already_set();
+  return gradient;
+}
 
 // Calls the property itself where it can, which saves looking it up for every tensor.
 PyObject* gradient_of(PyObject* tensor) {

@@ -4,9 +4,58 @@
 #include <dlpack.h>
 #include <pybind11/pybind11.h>
 
+#include <bit>
+#include <vector>
+
 #include "table.h"
 
 namespace gradnorm {
+
+// The rows of one device. They own nothing: the caller holds the tensors.
+struct Table {
+  DLDevice device{};
+  std::vector<Row> rows;
+  uint32_t chunks = 0;
+  bool has_fp64 = false, has_fp16 = false;
+  // The norms of the first chunks, where gather_one.cpp has measured them. Another thread fills it.
+  alignas(64) std::vector<double> early;
+
+  void append(Row row, uint32_t slot, DType dtype, bool counted) {
+    has_fp64 |= dtype == DType::f64;
+    has_fp16 |= dtype == DType::f16;
+    if (!row.bytes) return;
+    row.first_chunk = chunks;
+    row.tag = Row::make_tag(slot, dtype, counted);
+    chunks = row.end_chunk();
+    rows.push_back(row);
+  }
+};
+
+class IdentitySet {
+ public:
+  explicit IdentitySet(size_t count)
+      : cells_(std::bit_ceil(2 * count + 2)), shift_(std::countl_zero(cells_.size()) + 1) {}
+
+  bool insert(PyObject* item) {
+    size_t at = reinterpret_cast<uint64_t>(item) * 0x9e3779b97f4a7c15 >> shift_;
+    for (; cells_[at]; at = (at + 1) & (cells_.size() - 1)) {
+      if (cells_[at] == item) return false;
+    }
+    cells_[at] = item;
+    return true;
+  }
+
+ private:
+  std::vector<PyObject*> cells_;
+  int shift_;
+};
+
+// Subclasses may redefine any operation, so only Tensor and Parameter themselves reach a kernel.
+bool is_plain(PyObject* item);
+
+// A new reference to the gradient, which is None for a parameter that `seen` already has. Anything
+// that is not a tensor is passed on, so that gather can refuse it by its position.
+PyObject* gradient_once(PyObject* item, IdentitySet& seen);
 
 // A new reference to `tensor.grad`, or null with a Python error set.
 PyObject* gradient_of(PyObject* tensor);
@@ -18,5 +67,6 @@ bool describe(PyObject* item, bool as_bytes, DLTensor& view, Row& row, DType& dt
 uintptr_t current_stream(DLDevice device);
 
 void bind_gather(pybind11::module_& module);
+void bind_gather_one(pybind11::module_& module);
 
 }  // namespace gradnorm

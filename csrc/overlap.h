@@ -36,6 +36,15 @@ inline std::vector<Start> by_address(const std::vector<Row>& rows) {
   return starts;
 }
 
+inline bool has_overlap(const std::vector<Row>& rows) {
+  uintptr_t end = 0;
+  for (const Start& start : by_address(rows)) {
+    if (start.address < end) return true;
+    end = start.address + rows[start.row].bytes;
+  }
+  return false;
+}
+
 // Trims the rows until no two share a byte. Returns the number of chunks that remain.
 inline uint32_t remove_overlap(std::vector<Row>& rows) {
   const Row* furthest = nullptr;

@@ -8,17 +8,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from . import _C
 from .arguments import Number
 from .backends import chosen_backend, kernels_for
+from .backends.base import Kernels
 from .distributed import wire as wires
 from .distributed.names import Names
 from .distributed.shards import find_shards, has_dtensor
 from .distributed.topology import Group, Topology
-from .stages.apply import bump_versions
 from .stages.gather import Gathered, gather
 from .stages.join import Joined, Terms, join, join_header, join_without_gradients
 from .stages.measure import Measured, measure
@@ -133,25 +134,19 @@ class Pipeline:
         terms = self.terms()._replace(limit=1.0, loss_scale=1.0, signature=signature)
         join_without_gradients(self._groups(), terms, near=first_device(self.items), failed=False)
 
-    def clip_one_table(self, tensors: list[Any], limit: Number | None) -> Tensor | None:
-        """All stages in one call of the backend, for plain tensors on one device of one rank.
 
-        The host's time is most of the cost of clipping a small model. Returns the norm, or None
-        with nothing done if the call is of another kind. Without `limit` it only reads.
-        """
-        if self.group is not None or self.counted is not None or self.p <= 0:
-            return None
-        tables, fallback, missing = _C.tabulate(tensors, None, False)
-        if fallback or len(tables) != 1 or (missing and has_dtensor(self.items)):
-            return None
-        (table,) = tables
-        device = device_of(table.index)
-        kernels = kernels_for(chosen_backend(self.backend), device)
-        if kernels is None or not table.chunks:
-            return None
-        if not (limit is None or isinstance(limit, float) or limit.device == device):
-            return None
-        norm = kernels.clip(table, self.p, limit)
-        if limit is not None:
-            bump_versions(tensors, missing)
-        return norm
+# The short path. The host's time is most of the cost of clipping a small model, so the common call
+# runs the same kernels in fewer Python steps.
+
+
+def gather_one(
+    items: tuple[Any, ...], *, of_parameters: bool, p: float, backend: str | None, write: bool
+) -> tuple[Kernels, _C.OneTable] | None:
+    """For plain tensors on one device. For any others, None with nothing done."""
+    name = chosen_backend(backend)
+    threads = torch.get_num_threads() if name in ("auto", "cpu") else 1
+    table = _C.gather_one(items, of_parameters, write, p, threads)
+    if table is None or (table.lacks_subclass and has_dtensor(items)):
+        return None
+    kernels = kernels_for(name, device_of(table.index))
+    return None if kernels is None else (kernels, table)

@@ -209,3 +209,26 @@ def test_three_launches_for_a_thousand_tensors(device):
     before = kernels.launches()
     clip_grad_norm_(holding(*torch.ones(1000, 2)), 100)
     assert kernels.launches() - before == 3
+
+
+@pytest.mark.parametrize("p", [2, math.inf])
+@pytest.mark.parametrize("last", ["plain", "shared", "missing", "strided", "nan"])
+def test_reading_during_gather_gives_the_same_bits(p, last):
+    """With several threads and many tensors, one thread measures while another gathers."""
+    results = []
+    for threads in (1, 3):
+        torch.manual_seed(0)
+        gradients = [randn(40_000 if at % 50 == 7 else 1000 + at) for at in range(600)]
+        gradients += {"shared": [gradients[3][5:]], "strided": [randn(8)[::2]]}.get(last, [])
+        gradients[1][0] = math.nan if last == "nan" else 1
+        parameters = holding(*gradients) + [torch.nn.Parameter(randn(1))] * (last == "missing")
+        total, before = oracle.norm(gradients, p), torch.get_num_threads()
+        torch.set_num_threads(threads)
+        try:
+            results.append([clip_grad_norm_(parameters, 1, p), *gradients])
+        finally:
+            torch.set_num_threads(before)
+        assert all(gradient._version for gradient in gradients)
+        if last != "nan":
+            assert_norm(results[-1][0], total, p)
+    assert all(map(same_bits, *results))

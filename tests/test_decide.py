@@ -43,7 +43,7 @@ def two_ranks(monkeypatch):
         return gathered
 
     monkeypatch.setattr(Pipeline, "gather", gather)
-    monkeypatch.setattr(Pipeline, "one_table", lambda *_: None, raising=False)
+    monkeypatch.setattr("gradnorm.clipper.engine.gather_one", lambda *_, **__: None)
     monkeypatch.setattr(join, "all_reduce", all_reduce)
     monkeypatch.setattr(dist, "get_world_size", lambda: 2)
     monkeypatch.setattr(dist, "get_rank", lambda: rank[0])

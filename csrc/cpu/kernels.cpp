@@ -42,20 +42,22 @@ constexpr int64_t kParallelBytes = 256 << 10;
 int64_t bytes_of(const Row& row) { return row.bytes; }
 int64_t bytes_of(const UpdateRow& row) { return 4 * row.elements * item_size(row.dtype()); }
 
-// Calls visit(row, chunk) for every chunk. A thread starts on its own range, so that it writes what
-// its cache has read, and then helps the others, since chunks differ in size and cores in speed.
+// Calls visit(row, chunk) for every chunk from `start` on. A thread begins with its own range, so
+// that it writes what its cache has read, and then helps the others, since chunks differ in size
+// and cores in speed.
 template <class AnyRow, class Visit>
-void for_each_chunk(RowsOf<AnyRow> table, int threads, bool backwards, Visit visit) {
+void for_each_chunk(RowsOf<AnyRow> table, int threads, bool backwards, Visit visit,
+                    uint32_t start = 0) {
   const auto run = [&](uint32_t chunk, uint32_t end) {
     for (auto row = table.rows + find_row(table.rows, table.count, chunk); chunk < end; ++chunk) {
       while (chunk == row->end_chunk()) ++row;
       visit(*row, chunk);
     }
   };
-  const int64_t chunks = table.chunks();
+  const int64_t chunks = table.chunks() - start;
   int64_t bytes = 0;
   for (int i = 0; i < table.count && bytes < kParallelBytes; ++i) bytes += bytes_of(table.rows[i]);
-  if (threads == 1 || bytes < kParallelBytes) return run(0, chunks);
+  if (threads == 1 || bytes < kParallelBytes) return run(start, start + chunks);
   const int64_t runs = std::min<int64_t>(chunks, 32 * threads);
   std::vector<std::atomic<int64_t>> taken(threads);
 #pragma omp parallel num_threads(threads)
@@ -64,7 +66,7 @@ void for_each_chunk(RowsOf<AnyRow> table, int threads, bool backwards, Visit vis
     const int64_t first = owner * runs / threads, end = (owner + 1) * runs / threads;
     for (int64_t i; (i = taken[owner].fetch_add(1, std::memory_order_relaxed)) < end - first;) {
       const int64_t at = backwards ? end - 1 - i : first + i;
-      run(at * chunks / runs, (at + 1) * chunks / runs);
+      run(start + at * chunks / runs, start + (at + 1) * chunks / runs);
     }
   }
 }
@@ -91,11 +93,25 @@ void use_instruction_set(const std::string& name) {
   throw std::invalid_argument("this processor does not run " + name);
 }
 
+double chunk_norm(const Row& row, uint32_t index, double p) {
+  const Chunk chunk = chunk_of(row, index);
+  return kernels->norm(chunk.data, chunk.bytes, row.dtype(), p);
+}
+
 void measure(Rows table, double p, Norms out, int threads) {
-  for_each_chunk(table, threads, false, [&](const Row& row, uint32_t index) {
-    const Chunk chunk = chunk_of(row, index);
-    store_chunk_norm(out, row, index, kernels->norm(chunk.data, chunk.bytes, row.dtype(), p));
-  });
+  measure_rest(table, p, out, {}, threads);
+}
+
+void measure_rest(Rows table, double p, Norms out, const std::vector<double>& early, int threads) {
+  const Row* row = table.rows;
+  for (uint32_t index = 0; index < early.size(); ++index) {
+    if (index == row->end_chunk()) ++row;
+    store_chunk_norm(out, *row, index, early[index]);
+  }
+  const auto visit = [&](const Row& each, uint32_t index) {
+    store_chunk_norm(out, each, index, chunk_norm(each, index, p));
+  };
+  for_each_chunk(table, threads, false, visit, early.size());
   finish_norms(table, p, out);
 }
 

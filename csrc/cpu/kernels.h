@@ -9,6 +9,9 @@
 namespace gradnorm::cpu {
 
 void measure(Rows table, double p, Norms out, int threads);
+// The same, given the norms of the first chunks from `chunk_norm`.
+void measure_rest(Rows table, double p, Norms out, const std::vector<double>& early, int threads);
+double chunk_norm(const Row& row, uint32_t index, double p);
 void statistics(Rows table, double p, Norms out, Tally* tallies, int threads);
 void apply(Rows table, Write write, int threads);
 void fingerprint(Rows table, uint64_t* out, int threads);

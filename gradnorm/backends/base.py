@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .._C import Table, UpdateTable
+from .._C import OneTable, Table, UpdateTable
 from ..tensors import move
 
 
@@ -82,7 +82,7 @@ class Kernels(Protocol):
     def launch(self, name: str, arguments: tuple[Any, ...], device: torch.device) -> None:
         """Run "pack", "unpack" or "decide", which take a struct of structs.py and no table."""
 
-    def clip(self, table: Table, p: float, limit: Tensor | float | None) -> Tensor:
+    def clip(self, table: OneTable, p: float, limit: Tensor | float | None) -> Tensor:
         """`measure` and, with a limit, `apply`, sharing their set-up. Returns the rounded norm."""
 
     def fingerprint(self, table: Table, out: Tensor) -> None:

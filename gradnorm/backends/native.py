@@ -1,5 +1,6 @@
 """The C++ kernels for the CPU and for CUDA, which have the same bindings."""
 
+from array import array
 from collections.abc import Callable
 from functools import cached_property
 from importlib import import_module
@@ -9,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._C import Table, UpdateTable, current_stream
-from ..tensors import device_of, template
+from .._C import OneTable, Table, UpdateTable, current_stream
+from ..tensors import CPU, device_of, template
 from . import availability
 from .base import Action, Norms, Settings, Write
 from .structs import address, scalar
@@ -45,7 +46,7 @@ class _Native:
         operation = write.action, scalar(write.value), scalar(write.limit)
         self.module.apply(table.rows(), operation, self.context(table))
 
-    def clip(self, table: Table, p: float, limit: Tensor | float | None) -> Tensor:
+    def clip(self, table: OneTable, p: float, limit: Tensor | float | None) -> Tensor:
         device, has_fp64, context = device_of(table.index), table.has_fp64, self.context(table)
         double = template(device, torch.float64)
         norm = torch.empty_like(double if has_fp64 else template(device, torch.float32))
@@ -55,7 +56,7 @@ class _Native:
         self.module.measure(table.rows(), p, (total, 0, rounded), start + 8, context)
         if limit is not None:  # a GPU is already reading while the overlap is worked out
             operation = _CLIP, (total, True, 0.0), scalar(limit)
-            self.module.apply(table.disjoint().rows(), operation, context)
+            self.module.apply(table.writable().rows(), operation, context)
         return norm
 
     def fingerprint(self, table: Table, out: Tensor) -> None:
@@ -86,6 +87,26 @@ class CpuKernels(_Native):
 
     def context(self, table: Table | UpdateTable) -> int:
         return torch.get_num_threads()
+
+    # The CPU takes the table itself, whose first chunks may be measured, and needs no tensor for
+    # scratch memory.
+
+    def measure(self, table: Table, p: float, out: Norms) -> None:
+        total, per_tensor, rounded = out
+        addresses = total.data_ptr(), address(per_tensor), address(rounded)
+        self.module.measure(table, p, addresses, torch.get_num_threads())
+
+    def clip(self, table: OneTable, p: float, limit: Tensor | float | None) -> Tensor:
+        has_fp64, threads = table.has_fp64, torch.get_num_threads()
+        norm = torch.empty_like(template(CPU, torch.float64 if has_fp64 else torch.float32))
+        exact = array("d", b"\0" * 8)
+        total = norm.data_ptr()
+        total, rounded = (total, 0) if has_fp64 or not total else (exact.buffer_info()[0], total)
+        self.module.measure(table, p, (total, 0, rounded), threads)
+        if limit is not None:
+            operation = _CLIP, (total, True, 0.0), scalar(limit)
+            self.module.apply(table.writable().rows(), operation, threads)
+        return norm
 
     def launch(self, name: str, arguments: tuple[Any, ...], device: torch.device) -> None:
         getattr(self.module, name)(arguments, 0)

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._C import Table, UpdateTable
+from .._C import OneTable, Table, UpdateTable
 from ..tensors import device_of, template, upload
 from . import availability
 from .base import Action, Norms, Settings, Write
@@ -19,8 +19,17 @@ from .structs import words
 _PROGRAMS_PER_SM = 64
 
 
+@lru_cache(maxsize=8)
+def _uploaded(rows: bytes, index: int, stream: int) -> Tensor:
+    """Gradients mostly come back at the same addresses. Only the same stream may rely on a copy."""
+    return upload(rows, device_of(index)).view(torch.int64)
+
+
 def _upload(table: Table | UpdateTable) -> Tensor:
-    return upload(table.rows(), device_of(table.index)).view(torch.int64)
+    # A graph must not point into the cache, whose memory is reused.
+    capturing = table.index >= 0 and torch.cuda.is_current_stream_capturing()
+    copied = _uploaded.__wrapped__ if capturing else _uploaded
+    return copied(table.rows(), table.index, table.stream())
 
 
 @cache
@@ -68,7 +77,7 @@ class TritonKernels:
         with torch.cuda.device(table.index):
             self._apply(_upload(table), table, write)
 
-    def clip(self, table: Table, p: float, limit: Tensor | float | None) -> Tensor:
+    def clip(self, table: OneTable, p: float, limit: Tensor | float | None) -> Tensor:
         device = device_of(table.index)
         total = torch.empty_like(template(device, torch.float64))
         rounded = None if table.has_fp64 else torch.empty_like(template(device, torch.float32))
@@ -76,8 +85,8 @@ class TritonKernels:
             rows = _upload(table)
             self._measure(rows, table, p, Norms(total, rounded=rounded))
             if limit is not None:
-                writable = table.disjoint()
-                rows = rows if writable.rows() == table.rows() else _upload(writable)
+                writable = table.writable()
+                rows = rows if writable is table else _upload(writable)
                 self._apply(rows, writable, Write(Action.CLIP, total, limit))
         return total if rounded is None else rounded
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..distributed.collectives import all_reduce, collective_device, gather_objects
+from ..distributed.collectives import collective_device, compare_checksums, gather_objects
 from ..distributed.shards import topology_of
 from ..distributed.topology import Group
 from ..tensors import CPU, move
@@ -43,19 +43,6 @@ def device_of(tensors: Iterable[Any]) -> torch.device:
     return next(held, CPU)
 
 
-class _Round(NamedTuple):
-    """The result of one group's all-reduce, the same on all its ranks."""
-
-    differ: Tensor
-    status: Tensor
-
-
-def _all_reduce(checksum: Tensor, status: Tensor, group: "dist.ProcessGroup") -> _Round:
-    # The largest and the smallest checksum are equal only if all are.
-    bounds = all_reduce(torch.stack([checksum, ~checksum, status]), [group], maximum=True)
-    return _Round(differ=bounds[0] != ~bounds[1], status=bounds[2])
-
-
 def _status(probes: list[Probe], looked: bool, device: torch.device) -> Tensor:
     flags = [probe.failed for probe in probes]
     known_status = _FAILED if any(f is True for f in flags) else _PASSED if looked else _SAW_NOTHING
@@ -83,7 +70,7 @@ def _exchange(
         device = collective_device(group, near)
         status = move(status, device)
         checksum = move(comparison.checksum(), device) if comparison else torch.zeros_like(status)
-        outcomes.append(outcome := _all_reduce(checksum, status, group))
+        outcomes.append(outcome := compare_checksums(checksum, status, group))
         status = torch.where(outcome.differ, _FAILED, outcome.status)  # for the next group
     if (result := int(status)) != _FAILED:
         return [] if result == _PASSED else None

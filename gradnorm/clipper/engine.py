@@ -11,11 +11,11 @@ from torch.amp import GradScaler
 
 from .. import _C, arguments
 from ..arguments import Number
-from ..backends.base import Write
+from ..backends.base import Kernels, Write
 from ..backends.structs import Input
 from ..distributed import wire
 from ..distributed.failures import sharing_failure
-from ..pipeline import Pipeline, gradients_of
+from ..pipeline import Pipeline, gather_one, gradients_of
 from ..policies import Policy
 from ..policies.groups import DEFAULT
 from ..policies.state import FlatState, carry_over, fields_of
@@ -27,7 +27,7 @@ from ..stages.join import Joined, read_header
 from ..stages.measure import Measured
 from ..stages.statistics import Tallies, join_tallies, measure_with_statistics
 from ..stages.update import PendingClip
-from ..tensors import CPU, move
+from ..tensors import CPU, device_of, move
 from . import saved
 from .counters import Watch
 from .diagnosis import Diagnosis
@@ -40,6 +40,11 @@ from .sources import Source
 from .stepping import Clipped, is_fused
 
 _MOST_GUARDS = 4  # one Clipper may serve several optimizers in turn
+
+
+def _pending_clip(guard: Guard, report: Report, write: Write) -> PendingClip:
+    assert isinstance(write.value, Tensor)
+    return PendingClip(write.value, guard.slot_of if write.value.ndim else None, report.skipped)
 
 
 class Engine:
@@ -201,6 +206,9 @@ class Engine:
             scale = None if loss_scale is None else arguments.loss_scale(loss_scale)
             unscale = unscale if type(unscale) is bool else arguments.flag(unscale, "unscale")
             policy, pipeline = at_step(self.policy(), self.steps), self.parameters.pipeline
+            short = self._gather_one(write=True)
+            if short and (scale is None or not short[1].has_fp16):
+                return self._clip_one_table(short, policy, scale, unscale=unscale, write=True)[0]
             gathered = pipeline.gather(self._gradients(), write=True)
             measured = self._measure(pipeline, gathered, policy, scale)
             if gathered.has_fp16 and unscale and scale is not None:
@@ -220,12 +228,20 @@ class Engine:
             scaling = scaling_for(scaler, guard.unwrapped)
             scale = scaling.scale if scaling else None
             policy, pipeline = at_step(self.policy(), self.steps), guard.pipeline
-            gradients = self._gradients()
+            may_be_short = not (guard.others or (scaling and scaling.overflows))
+            short = self._gather_one(write=bool(guard.written)) if may_be_short else None
+            gradients = short[1].tensors if short else self._gradients()
             others = guard.check(gradients, scaled=scale is not None, warned=self._warned)
             folding = guard.folding(gradients) if may_fold else []
             for each in folding if len(guard.optimizers) > 1 else ():
                 each.validate()
-            writes_all = not (others or folding)
+            writes_all, writes_none = not (others or folding), folding and not guard.written
+            if short and (writes_all or writes_none) and (scale is None or not short[1].has_fp16):
+                report, write = self._clip_one_table(
+                    short, policy, scale, unscale=True, write=writes_all
+                )
+                pending = _pending_clip(guard, report, write) if folding else None
+                return Clipped(report, guard, scaling, None, folding=folding, pending=pending)
             gathered = pipeline.gather(
                 gradients + others if others else gradients, write=writes_all
             )
@@ -235,8 +251,7 @@ class Engine:
                     g if slot in guard.written else None for slot, g in enumerate(gradients)
                 ]
             if not writes_all:
-                nothing = folding and not guard.written
-                written = None if nothing else gather(gradients, pipeline.backend, write=True)
+                written = None if writes_none else gather(gradients, pipeline.backend, write=True)
             keeps_scale = gathered.has_fp16 and scale is not None
             if keeps_scale and (folding or not all(map(is_fused, guard.optimizers))):
                 raise ValueError(
@@ -254,13 +269,49 @@ class Engine:
         )
         if written is not None:
             apply(written, write)
-        pending = None
-        if folding:
-            assert isinstance(write.value, Tensor)
-            slot_of = guard.slot_of if write.value.ndim else None
-            pending = PendingClip(write.value, slot_of, report.skipped)
+        pending = _pending_clip(guard, report, write) if folding else None
         remaining = scale if keeps_scale else None
         return Clipped(report, guard, scaling, remaining, folding=folding, pending=pending)
+
+    def _gather_one(self, *, write: bool) -> tuple[Kernels, _C.OneTable] | None:
+        pipeline, settings = self.parameters.pipeline, self.settings
+        if not (
+            pipeline.group is pipeline.replicas is pipeline.counted is settings.grad_of is None
+        ):
+            return None
+        if settings.statistics:
+            return None
+        return gather_one(
+            pipeline.items, of_parameters=True, p=pipeline.p, backend=pipeline.backend, write=write
+        )
+
+    def _clip_one_table(
+        self,
+        short: tuple[Kernels, _C.OneTable],
+        policy: Policy,
+        scale: Number | None,
+        *,
+        unscale: bool,
+        write: bool,
+    ) -> tuple[Report, Write]:
+        """Measure, decide and apply on the short path."""
+        kernels, table = short
+        pipeline, device = self.parameters.pipeline, device_of(table.index)
+        key = (kernels, device), len(pipeline.items)
+        decider = self._deciders.get(key) or self._decider_at(Place(kernels, device), key[1])  # type: ignore[arg-type]
+        if len(table) < key[1]:
+            decider.own_norms.per_tensor.fill_(-0.0)  # type: ignore[union-attr]
+        kernels.measure(table, pipeline.p, decider.own_norms)
+        writable = table.writable() if write else None  # may refuse, so before any state changes
+        fp64 = table.has_fp64 or self.parameters.agreed.has_fp64
+        details = Details(self._labels or self._labels_now(), device)
+        details.outcome = decider.decide(
+            policy, decider.own_input, loss_scale=scale, unscale=unscale, fp64=fp64
+        )
+        report = self._concluded(details)
+        if writable is not None:
+            kernels.apply(writable, decider.write)
+        return report, decider.write
 
     def _gradients(self) -> list[Any]:
         if self.settings.grad_of is None:
@@ -340,16 +391,18 @@ class Engine:
         details.outcome = decider.decide(
             policy,
             norms,
-            decider.new_figures(),
             loss_scale=pipeline.loss_scale,
             unscale=unscale,
             fp64=fp64,
         )
+        return self._concluded(details), decider.write
+
+    def _concluded(self, details: Details) -> Report:
         self.steps += 1
         report = report_of(details)
         if self.settings.on_nonfinite == "raise" and report.found_nonfinite:
             raise self.watch.give_up(f"{describe_faults(report)}; nothing was changed")
-        return report, decider.write
+        return report
 
     # Saving and restoring.
 

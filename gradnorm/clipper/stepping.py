@@ -99,8 +99,10 @@ def hand_over(clipped: Clipped) -> bool:
     if scaling and (skipped or scale is None):
         for inside in guard.unwrapped:
             scaling.mark_unscaled(inside, report.found_nonfinite)
-    for optimizer in folding:
-        optimizer.pending_clip = None if skipped else pending
+    for optimizer in guard.optimizers:
+        if hasattr(type(optimizer), "pending_clip"):  # also clears one that was never stepped
+            folds = not skipped and any(optimizer is each for each in folding)
+            vars(optimizer)["pending_clip"] = pending if folds else None
     if skipped:
         for optimizer in guard.optimizers:
             optimizer.zero_grad()  # for buffers of its own; not all take set_to_none

@@ -38,17 +38,17 @@ def all_reduce(buffer: Tensor, groups: Iterable["dist.ProcessGroup"], *, maximum
 
 
 class Compared(NamedTuple):
-    """0-d bools, the same on every rank of the group."""
+    """0-d tensors, the same on every rank of the group."""
 
     differ: Tensor
-    failed: Tensor
+    status: Tensor
 
 
-def compare_checksums(checksum: Tensor, failed: Tensor, group: "dist.ProcessGroup") -> Compared:
-    """Whether the ranks' int64 checksums differ, and whether `failed` is set on any."""
+def compare_checksums(checksum: Tensor, status: Tensor, group: "dist.ProcessGroup") -> Compared:
+    """Whether the ranks' int64 checksums differ, and the largest of their `status`."""
     # The largest and the smallest checksum are equal only if all are.
-    bounds = all_reduce(torch.stack([checksum, ~checksum, failed.long()]), [group], maximum=True)
-    return Compared(differ=bounds[0] != ~bounds[1], failed=bounds[2] != 0)
+    bounds = all_reduce(torch.stack([checksum, ~checksum, status]), [group], maximum=True)
+    return Compared(differ=bounds[0] != ~bounds[1], status=bounds[2])
 
 
 def gather_objects(

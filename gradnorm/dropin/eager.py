@@ -14,10 +14,13 @@ from .. import arguments
 from ..backends.base import Action, Write
 from ..distributed.failures import sharing_failure
 from ..distributed.topology import Group
-from ..pipeline import Pipeline
+from ..pipeline import Pipeline, gather_one
 from ..stages.apply import apply
 from ..stages.gather import Gathered
 from ..stages.join import unpack_total
+from ..tensors import device_of
+
+_NUMBERS, _LISTS = (float, int), (list, tuple)
 
 
 def _gather(pipeline: Pipeline, tensors: list[Any], *, write: bool) -> Gathered:
@@ -40,6 +43,23 @@ def _is_unbounded(limit: arguments.Number) -> bool:
     return isinstance(limit, float) and limit == math.inf
 
 
+def _clip_one_table(
+    items: tuple[Any, ...],
+    of_parameters: bool,
+    limit: arguments.Number,
+    *,
+    p: float,
+    backend: str | None,
+) -> Tensor | None:
+    """The norm, or None with nothing done if the call needs the whole pipeline."""
+    is_number = isinstance(limit, float)
+    write = not (is_number and limit == math.inf)
+    found = gather_one(items, of_parameters=of_parameters, p=p, backend=backend, write=write)
+    if found is None or not (is_number or limit.device == device_of(found[1].index)):  # type: ignore[union-attr]
+        return None
+    return found[0].clip(found[1], p, limit if write else None)
+
+
 def clip_norm(
     given: Any,
     *,
@@ -53,6 +73,17 @@ def clip_norm(
     counted: bytes | None = None,
 ) -> Tensor:
     """Measure the gradients, and clip them unless `max_norm` is inf."""
+    may_be_short = group is None and counted is None and dtype is None and not error_if_nonfinite
+    are_numbers = type(max_norm) in _NUMBERS and type(norm_type) in _NUMBERS
+    if may_be_short and are_numbers and type(given) in _LISTS and max_norm >= 0 and norm_type > 0:
+        limit: arguments.Number = float(max_norm)  # these arguments need no other check
+        norm = _clip_one_table(
+            tuple(given), of_parameters, limit, p=float(norm_type), backend=backend
+        )
+        if norm is not None:
+            return norm
+        may_be_short = False
+
     pipeline = Pipeline(of_parameters=of_parameters, backend=backend, group=group, counted=counted)
     with sharing_failure(pipeline.join_as_failed):
         try:
@@ -62,11 +93,13 @@ def clip_norm(
         limit = pipeline.limit = arguments.threshold(max_norm, "max_norm")
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
-        write, tensors = not _is_unbounded(limit), pipeline.tensors()
-        if dtype is None and not error_if_nonfinite:
-            norm = pipeline.clip_one_table(tensors, limit if write else None)
+        if may_be_short and pipeline.p > 0:
+            norm = _clip_one_table(
+                pipeline.items, of_parameters, limit, p=pipeline.p, backend=backend
+            )
             if norm is not None:
                 return norm
+        write, tensors = not _is_unbounded(limit), pipeline.tensors()
         gathered = _gather(pipeline, tensors, write=write)
         measured = pipeline.measure(gathered)
 

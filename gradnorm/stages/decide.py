@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ..arguments import Number
 from ..backends import structs
-from ..backends.base import Action, Write
+from ..backends.base import Action, Norms, Write
 from ..backends.structs import DecideArguments, Input, Rule, Scalar, Wire, address, scalar
-from ..policies.base import Decision, Policy
+from ..policies.base import Decision, Fixed, Policy
 from ..policies.state import FlatState
 from ..policies.tree import Shape, constant_limits
 from ..tensors import move, on_device, template, upload_doubles, upload_ints, upload_words
@@ -112,6 +112,12 @@ class Decider:
         self._group_limits = self._double.new_empty(groups)
         self._uploaded_limits: list[float] = []
         self.write = self._one.write  # for the latest step
+        # Where the short path measures to. The kernel copies these into each step's own figures.
+        self.own_norms = Norms(self._double.new_empty(()), per_tensor=self._double.new_empty(slots))
+        self.own_input = Input(
+            total=self.own_norms.total.data_ptr(), norms=address(self.own_norms.per_tensor)
+        )
+        self._fixed: tuple[object, Rule] = None, Rule()  # the latest plain number, and its rule
 
     def _ints(self, values: Sequence[int]) -> int:
         self._kept.append(tensor := upload_ints(values, self.device))
@@ -136,14 +142,10 @@ class Decider:
             write = Write(Action.SCALE_EACH, self._factors)
         return _Thresholds(len(adaptive), self._struct(fields), write)
 
-    def new_figures(self) -> Tensor:
-        return self._double.new_empty(self._figures_size)
-
     def decide(
         self,
         policy: Policy,
         norms: Input,
-        figures: Tensor,
         *,
         loss_scale: Number | None,
         unscale: bool,
@@ -152,12 +154,17 @@ class Decider:
         """`policy` has no schedule left in it. Afterwards `write` holds the factors."""
         held: list[object] = []  # tensors whose addresses the kernel gets
         scale = structs.ONE if loss_scale is None else self._scalar(loss_scale, held)
+        figures = self._double.new_empty(self._figures_size)
         start = figures.data_ptr()
-        if (limits := constant_limits(policy)) is not None:
+        if type(policy) is Fixed and policy.max_norm is self._fixed[0]:
+            phases, thresholds, rule = _BOTH, self._one, self._fixed[1]
+        elif (limits := constant_limits(policy)) is not None:
             phases, thresholds = _BOTH, self._each
             stride = len(limits) > 1
             limit = self._scalar(self._stacked(limits) if stride else limits[0], held)
-            rule = Rule(thresholds.address, limit, stride)
+            rule = Rule(thresholds.address, limit, limit_stride=stride)
+            if type(policy) is Fixed and not limit[0]:
+                self._fixed = policy.max_norm, rule
         else:
             prepare = DecideArguments(self._plan, structs.PREPARE, start, scale, norms)
             self.kernels.launch("decide", prepare, self.device)
@@ -166,23 +173,16 @@ class Decider:
             phases, (thresholds, rule) = structs.CONCLUDE, self._rule_of(decision, held)
         values = (self._double if fp64 else self._single).new_empty(1 + 2 * thresholds.size)
         flags = self._bool.new_empty(2)
-        arguments = DecideArguments(
-            self._plan,
-            phases,
-            figures=start,
-            loss_scale=scale,
-            input=norms,
-            rule=rule,
-            unscale=unscale,
-            report=values.data_ptr(),
-            report_fp64=fp64,
-            flags=flags.data_ptr(),
-        )
+        report = values.data_ptr(), fp64, flags.data_ptr()
+        # DecideArguments, as a plain tuple: naming its fields would take a twentieth of a step.
+        arguments = self._plan, phases, start, scale, norms, rule, unscale, report
         self.kernels.launch("decide", arguments, self.device)
         self.write = thresholds.write
         return Outcome(figures, values, flags, one_threshold=thresholds is self._one)
 
     def _scalar(self, number: Number, held: list[object]) -> Scalar:
+        if type(number) is float:
+            return 0, False, number
         held.append(number := on_device(number, self.device))
         return scalar(number)
 
