@@ -4,6 +4,7 @@ A Guard is worked out once for some optimizers, and holds for as long as they ke
 parameters. `Clipper.step` and every adapter go through it.
 """
 
+import inspect
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -56,6 +57,13 @@ def _memory_of(gradient: Tensor) -> object:
     return local.data_ptr(), local.numel(), local.dtype
 
 
+def _applies_factors(optimizer: Any) -> bool:
+    """Whether its step is gradnorm's own. A subclass's might read the unclipped gradients."""
+    kinds = type(optimizer).__mro__
+    ours = next((kind for kind in kinds if "pending_clip" in vars(kind)), None)
+    return ours is not None and inspect.unwrap(kinds[0].step) is inspect.unwrap(ours.step)
+
+
 def _all_none(gradients: list[Any], slots: Sequence[int]) -> bool:
     return all(map(is_, map(gradients.__getitem__, slots), repeat(None)))
 
@@ -64,6 +72,9 @@ class Guard:
     def __init__(self, optimizers: list[Optimizer], parameters: Parameters) -> None:
         self.contents = _C.contents_of(containers_of(optimizers))
         self.optimizers, self.unwrapped = optimizers, list(map(unwrap, optimizers))
+        layers = [id(layer) for each in self.unwrapped for layer in each.layers]
+        if len(set(layers)) < len(layers):
+            raise ValueError("an optimizer is listed twice, alone or in a wrapper; list it once")
         named, self._grad_of = parameters.found.named, parameters.settings.grad_of
         self._names, self._known = list(named), tuple(named.values())
         stepped = stepped_parameters(optimizers)
@@ -104,7 +115,7 @@ class Guard:
         self._folding = [
             each
             for each, inside in zip(optimizers, self.unwrapped)
-            if can_fold and hasattr(type(each), "pending_clip") and len(inside.layers) == 1
+            if can_fold and _applies_factors(each) and len(inside.layers) == 1
         ]
         rest = [each for each in optimizers if not any(map(is_, self._folding, repeat(each)))]
         self.written = {self.slot_of.get(id(p)) for p in stepped_parameters(rest)}
@@ -115,14 +126,20 @@ class Guard:
         """The optimizers that take the factors in this step.
 
         None does while there is a gradient that no optimizer here steps: a later call for another
-        optimizer would then measure some gradients clipped and some not.
+        optimizer would then measure some gradients clipped and some not. Nor does one with a
+        hook, which would see the gradients unclipped.
         """
+        for each in self._folding:
+            if each._optimizer_step_pre_hooks:
+                return []
         return self._folding if self._folding and _all_none(gradients, self._unstepped) else []
 
     def check(self, gradients: list[Any], *, scaled: bool, warned: set[str]) -> list[Any]:
         """Raise unless the step is safe. Returns the gradients of `others`, to be checked too."""
         for each in self.optimizers:
-            if not getattr(vars(each).get("gradient_state"), "sync_gradients", True):
+            if not getattr(
+                getattr(each, "__dict__", {}).get("gradient_state"), "sync_gradients", True
+            ):
                 raise RuntimeError(
                     "accelerate is still accumulating, and would not step; call the Clipper only "
                     "`if accelerator.sync_gradients`"

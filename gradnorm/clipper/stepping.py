@@ -30,7 +30,7 @@ def is_fused(optimizer: Optimizer) -> bool:
 
     A wrapper shows its inner optimizer's flag, and a loaded state_dict can turn `fused` off.
     """
-    supported = vars(optimizer).get("_step_supports_amp_scaling", False)
+    supported = getattr(optimizer, "__dict__", {}).get("_step_supports_amp_scaling", False)
     return supported and all(group.get("fused") for group in optimizer.param_groups)
 
 
