@@ -46,7 +46,7 @@ SGD = {"lr": LR, "momentum": MOMENTUM}
 ADAMW = {"lr": LR, "betas": BETAS, "eps": EPS, "weight_decay": DECAY}
 OPTIMIZERS = {
     "sgd": lambda groups: optim.SGD(groups, **SGD),
-    "sgd fused": lambda groups: optim.SGD(groups, **SGD, fused=True),
+    "sgd foreach": lambda groups: optim.SGD(groups, **SGD, foreach=True),
     "adamw foreach": lambda groups: optim.AdamW(groups, **ADAMW, foreach=True),
     "adamw fused": lambda groups: optim.AdamW(groups, **ADAMW, fused=True),
     "adamw gradnorm": lambda groups: gradnorm.optim.AdamW(groups, **ADAMW),
@@ -295,7 +295,7 @@ class Training(RuleBasedStateMachine):
             self.never_trained.discard(name)
             if self.own([name]):
                 getattr(self.model, name).requires_grad_(entry.trainable)
-        self.weights()
+        self.show_the_clipper()
         if not self.masters:  # whose reducer follows by itself
             self.wrap_model()
 
@@ -320,8 +320,14 @@ class Training(RuleBasedStateMachine):
                 self.new_parameter(name)
             if stepped:
                 self.hold(name)
-        self.weights()
+        self.show_the_clipper()
         self.wrap_model()
+
+    def show_the_clipper(self):
+        """A step reads the model again once the optimizer has changed."""
+        self.weights()
+        self.groups.append([])
+        self.optimizer.add_param_group({"params": []})
 
     @rule(at=picks)
     def replace_parameter(self, at):
@@ -374,10 +380,8 @@ class Training(RuleBasedStateMachine):
         ours = self.wrapper in ("none", "accelerate")
         if how == "closure" and self.scaled and not ours:
             how = "step"  # only there is the closure known to be called once
-        if how == "before_step" and self.wrapper == "hiding" and self.scaled:
-            how = "step"  # nothing tells which optimizer the trainer will hand to the scaler
         unstepped = any(not e.stepped for e in self.reference.with_gradients().values())
-        if how == "unscale first" and (unstepped or self.wrapper == "hiding"):
+        if how == "unscale first" and unstepped:
             how = "step"  # unscale_ would leave some of the Clipper's gradients scaled
         if how != "closure":
             run()
