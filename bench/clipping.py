@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from . import peers
 from .bandwidth import READ, fastest_read
 from .timing import Call, Row, Trial, footprint, race
-from .workloads import DTYPES, MAX_NORM, MODELS, Rotation, Shapes, fits, size_of, uniform
+from .workloads import DTYPES, MAX_NORM, MODELS, Gradients, Rotation, Shapes, fits, size_of, uniform
 
 
 @dataclass
@@ -39,7 +39,12 @@ CASES = {
     "clip": Case(peers.clip_peers, 2 * MAX_NORM, 3),
     "loss scale": Case(peers.loss_scale_peers, 2 * MAX_NORM, 3, peers.LOSS_SCALE),
     "Clipper": Case(peers.clipper_peers, MAX_NORM / 2, 1),
+    "drop-in and Clipper": Case(peers.against_drop_in, MAX_NORM / 2, 1),
 }
+
+
+def _norm_in(result: Any) -> float:
+    return getattr(result, "total_norm", result).item()
 
 
 @contextmanager
@@ -47,22 +52,41 @@ def _trial(peer: peers.Peer, rotation: Rotation, case: Case) -> Iterator[Call]:
     gradients, norms = rotation.next(), []
     yield lambda: norms.append(peer(gradients))
     clips = case.norm > MAX_NORM
-    if (norms[0].item() > MAX_NORM) != clips:
-        raise RuntimeError(f"a norm of {norms[0].item()} does not belong to this case")
+    if (_norm_in(norms[0]) > MAX_NORM) != clips:
+        raise RuntimeError(f"a norm of {_norm_in(norms[0])} does not belong to this case")
     if clips:  # undone by torch, so that it is not our code that the next call finds in the cache
         torch._foreach_mul_(gradients.tensors, case.norm * case.scale / MAX_NORM)
 
 
-def _errors(present: dict[str, peers.Peer], rotation: Rotation, case: Case) -> dict[str, float]:
-    gradients = rotation.sets[0]
-    errors: dict[str, float] = {}
+def _samples(gradients: Gradients) -> Tensor:
+    """The first, last and a few other elements of up to 500 tensors, the last one included."""
+    tensors = gradients.tensors[:: -1 - len(gradients.tensors) // 500]
+    return torch.cat(
+        [part for t in tensors for part in (t.view(-1)[:: t.numel() // 7 + 1], t.view(-1)[-1:])]
+    ).double()
+
+
+def _verify_writes(
+    present: dict[str, peers.Peer], rotation: Rotation, case: Case
+) -> dict[str, float]:
+    """Raises unless each peer leaves the right gradients. Returns the error of each one's norm."""
+    gradients, errors = rotation.sets[0], {}
+    exact = gradients.exact_norm() / case.scale
     for name, peer in present.items():
-        if not errors or case.norm > MAX_NORM:
-            exact = gradients.exact_norm() / case.scale
-        result: Tensor = peer(gradients)
-        errors[name] = abs(result.item() / exact - 1)
+        before = _samples(gradients)
+        norm = _norm_in(peer(gradients))
+        errors[name] = abs(norm / exact - 1)
+        info = torch.finfo(gradients.tensors[0].dtype)
+        torch.testing.assert_close(
+            _samples(gradients),
+            before * min(1, MAX_NORM / norm) / case.scale,
+            rtol=2 * info.eps + 1e-6,
+            atol=info.tiny,
+            msg=f"{name} has written wrong gradients",
+        )
         if case.norm > MAX_NORM:
             gradients.set_norm(case.norm * case.scale)
+            exact = gradients.exact_norm() / case.scale
     return errors
 
 
@@ -95,19 +119,21 @@ def run_list(
             key: partial(_trial, peer, rotation, case) for key, peer in present.items()
         }
         rows = race(trials | read, device, settings.seconds, warm_up=len(rotation.sets))
-        for key, error in _errors(present, rotation, case).items() if detailed else ():
+        errors = _verify_writes(present, rotation, case)
+        for key, error in errors.items() if detailed else ():
             rows[key]["error"] = error
             if key.startswith(peers.OURS) or len(shapes) <= 2000:  # profiling more is slow
                 rows[key] |= footprint(trials[key], device)
-        speeds = {
-            key: size / row["device_us" if "device_us" in row else "wall_us"]["median"] / 1e3
-            for key, row in rows.items()
-        }
+        # What the memory delivers, in GB/s. On the CPU that is known only beside a plain read.
+        limit = size / rows[READ]["wall_us"]["median"] / 1e3 if reads else settings.bandwidth
         for key, row in rows.items():
-            speed = speeds[key] * (1 if key == READ else case.passes)
-            row["gb_s"] = round(speed, 1)
-            if reads or device.type != "cpu":
-                row["share"] = round(speed / speeds.get(READ, settings.bandwidth), 3)
+            moved = size * (1 if key == READ else case.passes)
+            for clock in ("wall", "device"):
+                if f"{clock}_us" in row:
+                    speed = moved / row[f"{clock}_us"]["median"] / 1e3
+                    row[f"{clock}_gb_s"] = round(speed, 1)
+                    if reads or device.type != "cpu":
+                        row[f"{clock}_share"] = round(speed / limit, 3)
             yield common | {"case": name, "peer": key} | row
         for key in listed.keys() - present.keys() if detailed else ():
             yield common | {"case": name, "peer": key, "missing": listed[key]}
@@ -125,6 +151,8 @@ def models(settings: Settings) -> Iterator[Row]:
 def options(settings: Settings) -> Iterator[Row]:
     workload = "ResNet-50" if settings.quick else "GPT-2"
     yield from run_list(settings, workload, MODELS[workload], "fp32", ["Clipper"], False)
+    for name, shapes in (workload, MODELS[workload]), uniform(100, 16), uniform(2000, 16):
+        yield from run_list(settings, name, shapes, "fp32", ["drop-in and Clipper"], False, 1)
 
 
 def small(settings: Settings) -> Iterator[Row]:

@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.nn import utils
 
 import gradnorm
-from gradnorm.policies import AdaGC, AutoClip, ClipMeter, SkipSpikes, ZClip
+from gradnorm.policies import AdaGC, AutoClip, ClipMeter, PerGroup, SkipSpikes, ZClip
 
 from .workloads import MAX_NORM, Gradients
 
-Peer = Callable[[Gradients], Tensor]
+Peer = Callable[[Gradients], Any]  # returns the norm, or a Report
 Peers = dict[str, Peer | str]
 LOSS_SCALE = 4.0
-OURS, TORCH = "gradnorm", "torch"
+OURS, TORCH, NORM_THEN_IF = "gradnorm", "torch", "torch's norm, then if"
 
 
 def _backends(device: torch.device) -> dict[str, str | None]:
@@ -32,6 +32,14 @@ def _foreach_norm(tensors: list[Tensor]) -> Tensor:
 def _scaled(norm: Callable[[list[Tensor]], Tensor], gradients: Gradients) -> Tensor:
     total = norm(gradients.tensors)
     torch._foreach_mul_(gradients.tensors, (MAX_NORM / (total + 1e-6)).clamp(max=1))
+    return total
+
+
+def _scaled_if_needed(gradients: Gradients) -> Tensor:
+    """Reads the norm on the host, and skips the write when it can, as Megatron does."""
+    total = utils.get_total_norm(gradients.tensors)
+    if (factor := MAX_NORM / (total.item() + 1e-6)) < 1:
+        torch._foreach_mul_(gradients.tensors, factor)
     return total
 
 
@@ -96,6 +104,7 @@ def clip_peers(device: torch.device, compiled: bool) -> Peers:
     }
     return {name: _of_parameters(function) for name, function in functions.items()} | {
         "foreach by hand": partial(_scaled, _foreach_norm),
+        NORM_THEN_IF: _scaled_if_needed,
         "TransformerEngine": (
             engine if isinstance(engine, str) else partial(_scaled, partial(_l2norm, engine))
         ),
@@ -114,37 +123,48 @@ def _prepared(make: Callable[[Gradients], Callable[[], Tensor]]) -> Peer:
     return peer
 
 
-def loss_scale_peers(device: torch.device, compiled: bool) -> Peers:
-    def ours(backend: str | None, gradients: Gradients) -> Callable[[], Tensor]:
-        clipper = gradnorm.Clipper(gradients.parameters, MAX_NORM, backend=backend)
-        scale = torch.tensor(LOSS_SCALE, device=device)
-        return lambda: clipper.clip_(scale).total_norm
+class _Idle(torch.optim.Optimizer):
+    """An optimizer whose step takes no time."""
 
-    def theirs(gradients: Gradients) -> Callable[[], Tensor]:
-        parameters = gradients.parameters
-        optimizer = torch.optim.SGD(parameters)
+    def __init__(self, parameters: list[Any]) -> None:
+        super().__init__(parameters, {})
+
+    def step(self, closure: Any = None) -> Any:
+        return None
+
+
+def loss_scale_peers(device: torch.device, compiled: bool) -> Peers:
+    """All that a scaler adds to a step: unscale, check, clip, skip and `update()`."""
+
+    def make(backend: str | None, ours: bool, gradients: Gradients) -> Callable[[], Tensor]:
+        parameters, optimizer = gradients.parameters, _Idle(gradients.parameters)
         scaler = torch.amp.GradScaler(device.type, LOSS_SCALE, growth_interval=2**30)
         scaler.scale(torch.ones((), device=device))
+        clipper = gradnorm.Clipper(parameters, MAX_NORM, backend=backend)
 
         def call() -> Tensor:
-            scaler.unscale_(optimizer)
-            norm = utils.clip_grad_norm_(parameters, MAX_NORM)
+            if ours:
+                norm = clipper.step(optimizer, scaler).total_norm
+            else:
+                scaler.unscale_(optimizer)
+                norm = utils.clip_grad_norm_(parameters, MAX_NORM)
+                scaler.step(optimizer)
             scaler.update()
             return norm
 
         return call
 
-    found = {name: _prepared(partial(ours, backend)) for name, backend in _backends(device).items()}
-    return {**found, TORCH: _prepared(theirs)}
+    found = {name: _prepared(partial(make, b, True)) for name, b in _backends(device).items()}
+    return {**found, TORCH: _prepared(partial(make, None, False))}
 
 
 def clipper_peers(device: torch.device, compiled: bool) -> Peers:
     """The Clipper's options. None clips, so their cost is set against a single read."""
 
-    def make(settings: dict[str, Any], gradients: Gradients) -> Callable[[], Tensor]:
+    def make(settings: dict[str, Any], gradients: Gradients) -> Callable[[], Any]:
         clipper = gradnorm.Clipper(gradients.parameters, **settings)
         clipper.clip_(2 / 3, unscale=False)  # a larger norm, which the thresholds then stay near
-        return lambda: clipper.clip_().total_norm
+        return clipper.clip_
 
     rules = [
         ClipMeter(init=True),
@@ -155,8 +175,30 @@ def clipper_peers(device: torch.device, compiled: bool) -> Peers:
     ]
     variants: dict[str, dict[str, Any]] = {
         OURS: {"max_norm": MAX_NORM},
+        f"{OURS} history=0": {"max_norm": MAX_NORM, "history": 0},
+        f"{OURS} PerGroup": {"max_norm": PerGroup({"*0": MAX_NORM, "*1": "inf"}, MAX_NORM)},
         f"{OURS} per_parameter": {"max_norm": MAX_NORM, "per_parameter": True},
     }
     variants |= {f"{OURS} {type(rule).__name__}": {"max_norm": rule} for rule in rules}
     found = {name: _prepared(partial(make, settings)) for name, settings in variants.items()}
-    return {**found, TORCH: _of_parameters(utils.clip_grad_norm_)}
+    drop_in = {f"{OURS} drop-in": _of_parameters(gradnorm.clip_grad_norm_)}
+    return {
+        **found,
+        **drop_in,
+        NORM_THEN_IF: _scaled_if_needed,
+        TORCH: _of_parameters(utils.clip_grad_norm_),
+    }
+
+
+def against_drop_in(device: torch.device, compiled: bool) -> Peers:
+    """What a Clipper, and then the guard of its `step`, add to the drop-in."""
+
+    def make(steps: bool, gradients: Gradients) -> Callable[[], Any]:
+        clipper = gradnorm.Clipper(gradients.parameters, MAX_NORM)
+        return partial(clipper.step, _Idle(gradients.parameters)) if steps else clipper.clip_
+
+    return {
+        OURS: _of_parameters(gradnorm.clip_grad_norm_),
+        f"{OURS} Clipper.clip_": _prepared(partial(make, False)),
+        f"{OURS} Clipper.step": _prepared(partial(make, True)),
+    }

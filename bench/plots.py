@@ -4,8 +4,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from .peers import OURS, TORCH
+from .bandwidth import READ
+from .peers import OURS
 from .report import Results, races, wall
+from .timing import Row
 
 _SWEEPS = {
     "counts": ("tensors", "Tensors of 16 elements"),
@@ -21,13 +23,18 @@ def _figure(results: Results, title: str, height: float) -> Figure:
     return figure
 
 
+def _ratios(peers: dict[str, Row]) -> list[float]:
+    others = (row for name, row in peers.items() if name != READ and not name.startswith(OURS))
+    return [wall(row) / wall(peers[OURS]) for row in others]
+
+
 def _speedups(results: Results, rows: list[dict]) -> Figure:
     found = races(rows)
     workloads = list(dict.fromkeys(workload for workload, _, _ in found))
     dtypes = list(dict.fromkeys(dtype for _, dtype, _ in found))
     figure = _figure(
         results,
-        "Times as fast as torch.nn.utils.clip_grad_norm_, by wall time",
+        "Times as fast as the closest peer, by wall time",
         1.6 + 0.55 * len(workloads),
     )
     panels = figure.subplots(1, 2, sharex=True, sharey=True)
@@ -41,7 +48,7 @@ def _speedups(results: Results, rows: list[dict]) -> Figure:
                 if (key := (w, dtype, case)) in found
             }
             places = [at + (row - (len(dtypes) - 1) / 2) * 0.27 for at in raced]
-            ratios = [wall(peers[TORCH]) / wall(peers[OURS]) for peers in raced.values()]
+            ratios = [min(_ratios(peers)) for peers in raced.values()]
             axes.bar_label(
                 axes.barh(places, ratios, 0.27, label=dtype), fmt="%.1f×", padding=2, fontsize=8
             )

@@ -75,6 +75,11 @@ def checks(settings: Settings) -> Iterator[Row]:
             dist.broadcast(reference, 0)
             torch.testing.assert_close(tensor, reference, rtol=0, atol=0)
 
+    def finite_everywhere() -> bool:
+        bad = (~nn.utils.get_total_norm(tensors).isfinite()).float()
+        dist.all_reduce(bad)
+        return not bad.item()
+
     cases: dict[str, dict[str, Call]] = {
         "sync check": {
             OURS: partial(gradnorm.checks.assert_synced, tensors, dist.group.WORLD),
@@ -84,7 +89,7 @@ def checks(settings: Settings) -> Iterator[Row]:
             OURS: partial(
                 gradnorm.checks.assert_finite, gradients.parameters, group=dist.group.WORLD
             ),
-            TORCH: lambda: [t.isnan().any() or t.isinf().any() for t in tensors],
+            TORCH: finite_everywhere,
         },
         "fingerprint": {
             OURS: partial(fingerprints, tensors, "auto"),

@@ -11,6 +11,10 @@ from .peers import OURS, TORCH
 from .timing import Row
 
 Results = dict[str, Any]
+_SHARES = {
+    "wall_share": "Of bandwidth, by wall time",
+    "device_share": "Of bandwidth, by device time",
+}
 
 
 def race_of(row: Row) -> tuple[str, str, str]:
@@ -31,7 +35,9 @@ def wall(row: Row) -> float:
 
 
 def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    return "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *lines])
+    """Without the columns that are empty."""
+    columns = [(title, "---", *cells) for title, *cells in zip(header, *lines) if any(cells)]
+    return "".join(f"| {' | '.join(line)} |\n" for line in zip(*columns))
 
 
 def _heading(results: Results) -> str:
@@ -61,7 +67,7 @@ def summary(results: Results) -> str:
                 f"{wall(ours):,.0f}",
                 f"{others[TORCH]:.2f}×" if TORCH in others else "",
                 f"{others[closest]:.2f}× ({closest})" if closest else "",
-                f"{ours['share']:.0%}" if "share" in ours else "",
+                *(f"{ours[share]:.0%}" if share in ours else "" for share in _SHARES),
                 ", ".join(
                     f"{name.removeprefix(OURS + ' ')} {wall(row) / wall(ours) - 1:+.0%}"
                     for name, row in peers.items()
@@ -70,7 +76,7 @@ def summary(results: Results) -> str:
             ]
         )
     header = ["Workload", "Dtype", "Case", "gradnorm, µs", "Over torch", "Over the closest peer"]
-    table = _table([*header, "Of bandwidth", "Time of variants"], lines)
+    table = _table([*header, *_SHARES.values(), "Time of variants"], lines)
     return _heading(results) + table + _missing(results)
 
 
@@ -83,8 +89,9 @@ def markdown(results: Results) -> str:
 
     times = {"wall_us": "Wall, µs", "host_us": "Host, µs", "device_us": "Device, µs"}
     figures = {
-        "gb_s": ("GB/s", ",.1f"),
-        "share": ("Of bandwidth", ".0%"),
+        "wall_gb_s": ("GB/s by wall time", ",.1f"),
+        "device_gb_s": ("GB/s by device time", ",.1f"),
+        **{key: (title, ".0%") for key, title in _SHARES.items()},
         "launches": ("Launches", ","),
         "extra_bytes": ("Extra bytes", ","),
         "error": ("Error", ".1e"),

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import _C
 from ..tensors import dtensor_type, unwrapped
 from .topology import ALONE, Group, Layout, Topology
 
@@ -74,6 +75,7 @@ def has_dtensor(*lists: Sequence[Any]) -> bool:
 class _Sorting(NamedTuple):
     """Which of a list of DTensors have the same layout."""
 
+    specs: tuple[Any, ...]
     meshes: list[Any]
     placements: list[Any]
     layouts: list[Layout]
@@ -86,11 +88,14 @@ _sortings: deque[_Sorting] = deque(maxlen=8)
 
 def _sorted_by_layout(dtensors: list[Any]) -> _Sorting:
     specs = list(map(attrgetter("_spec"), dtensors))
+    for earlier in _sortings:  # FSDP2 gives each new gradient the same spec object
+        if _C.has_contents([specs], earlier.specs):
+            return earlier
     meshes, placements = (list(map(attrgetter(name), specs)) for name in ("mesh", "placements"))
     for earlier in _sortings:
         if earlier.placements == placements and all(map(is_, earlier.meshes, meshes)):
             return earlier
-    new = _Sorting(meshes, placements, layouts=[], layout_of=[])
+    new = _Sorting(tuple(specs), meshes, placements, layouts=[], layout_of=[])
     known: dict[tuple[int, Any], int] = {}
     for layout in zip(meshes, placements):
         new.layout_of.append(known.setdefault((id(layout[0]), layout[1]), len(known)))
@@ -101,7 +106,7 @@ def _sorted_by_layout(dtensors: list[Any]) -> _Sorting:
 
 
 def _all_dtensors(tensors: Sequence[Any]) -> Shards:
-    _, _, layouts, layout_of = _sorted_by_layout(wrappers := list(tensors))
+    *_, layouts, layout_of = _sorted_by_layout(wrappers := list(tensors))
     held = list(map(attrgetter("_local_tensor"), wrappers))
     return Shards(
         held if {*map(type, held)} == {Tensor} else unwrapped(wrappers),
@@ -119,7 +124,7 @@ def _some_dtensors(tensors: Sequence[Any], parameters: Sequence[Any]) -> Shards:
             sources[slot] = tensor
         elif isinstance(parameter, DTensor) and (tensor is not None or parameter.requires_grad):
             sources[slot] = parameter
-    _, _, layouts, found = _sorted_by_layout(list(sources.values()))
+    *_, layouts, found = _sorted_by_layout(list(sources.values()))
     layout_of = dict(zip(sources, found))
     return Shards(
         unwrapped(tensors),
