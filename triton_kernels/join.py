@@ -174,7 +174,7 @@ def pack_kernel(
         tl.store(header + SIGNATURE + 2 * half + 1, tl.where(step == 0, MIRROR - part, part * part))
 
     used = tl.where(total != 0, units + names * tl.where(per_name != 0, 2 + units, 1), 0)
-    for start in range(HEADER_SIZE + used, size, LANES):
+    for start in range(used + HEADER_SIZE, size, LANES):
         tl.store(header + start + lanes, 0.0, start + lanes < size)
     if total != 0:
         whole = tl.load(at(total, tl.float64))
