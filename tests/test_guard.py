@@ -332,3 +332,12 @@ def test_a_tracer_is_refused():
     with pytest.raises(RuntimeError, match="tracer"):
         make_fx(lambda: Clipper(model).clip_().total_norm)()
     assert model.weight.grad.tolist() == [[3, 4]]
+
+
+def test_step_counts_a_new_parameter_that_is_not_stepped_as_a_fresh_clipper_would():
+    model = nn.ModuleList([net()])
+    optimizer, clipper = optim.SGD(model.parameters(), 0), Clipper(model, "inf")
+    loss_of(model[0]).backward()
+    clipper.step(optimizer)
+    loss_of(model.append(net())[1], (0.0, 12.0)).backward()
+    assert clipper.step(optimizer).total_norm == 13

@@ -120,10 +120,12 @@ class Engine:
     def _guard_for(self, optimizer: Any) -> Guard:
         optimizers = listed_optimizers(optimizer)
         containers = containers_of(optimizers)
+        if self._containers is not None and not self._model_is_unchanged():
+            self._read_again()
         for guard in self._guards:
             if _C.has_contents(containers, guard.contents):
                 # Parameters that the model lacked may have joined it since.
-                if not guard.others or self._model_is_unchanged():
+                if not guard.others or self._containers is not None:
                     return guard
                 self._guards.remove(guard)
                 break

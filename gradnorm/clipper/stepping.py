@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..stages.update import PendingClip
-from ..tensors import stepped_parameters
+from ..tensors import is_readable, stepped_parameters
 from .guard import Guard
 from .report import Report
 from .scaler import Scaling
@@ -35,7 +35,7 @@ def is_fused(optimizer: Optimizer) -> bool:
 
 
 def _skips_on_device(optimizer: Optimizer, skipped: Tensor) -> bool:
-    if skipped.is_cpu or not is_fused(optimizer):  # on the CPU, looking costs nothing
+    if is_readable(skipped) or not is_fused(optimizer):  # on the CPU, looking costs nothing
         return False
     # On a skipped first step, fused SGD would leave its new momentum buffers unwritten.
     return not any(
