@@ -1,12 +1,14 @@
 """Opens the page of `gradnorm report` in Chromium, without a network: `make test-page`."""
 
 import math
+import re
 import shutil
 
 import pytest
 from histories import history_of, layer, names_of, sound_norms
 from selenium import webdriver
 from selenium.webdriver.support.wait import WebDriverWait
+from test_programs import run
 
 from gradnorm.cli import report
 from gradnorm.diagnose import files
@@ -35,9 +37,13 @@ def texts(browser, selector):
 def show(browser, history, folder):
     files.save(history, folder / "history.pt")
     assert report.run(folder / "history.pt", None) == 0
-    browser.get((folder / "history.html").as_uri())
+    visit(browser, folder / "history.html")
+
+
+def visit(browser, page):
+    browser.get(page.as_uri())
     WebDriverWait(browser, 60).until(lambda _: select(browser, ".hm image"))
-    browser.save_screenshot(folder / "page.png")
+    browser.save_screenshot(page.with_suffix(".png"))
     assert [entry for entry in browser.get_log("browser") if entry["level"] == "SEVERE"] == []
     assert browser.execute_script("return performance.getEntriesByType('resource')") == []
 
@@ -59,6 +65,15 @@ def test_a_broken_run(browser, tmp_path):
     assert len(select(browser, ".xy .point")) == 3
     assert {*texts(browser, ".y2tick")} == {"embedding", *(f"blocks.{i}" for i in range(6)), "head"}
     assert "its usual norm" in hover(browser)
+
+
+def test_the_example_goes_from_the_error_to_the_page(browser, tmp_path):
+    output = run("examples/broken_run.py", f"--out={tmp_path}")
+    step, layer = re.search(r"gave up:\nFrom step (\d+) .*?'(.*?)'", output).groups()
+    assert 40 <= int(step) <= 45 and layer == "model.layers.2"
+    assert "In forward, 'model.layers.2" in output
+    visit(browser, tmp_path / f"history-{step}.html")
+    assert texts(browser, "#suspects code")[0].startswith("model.layers.2.")
 
 
 def test_a_sound_run(browser, tmp_path):

@@ -25,7 +25,7 @@ class Finding:
     Attributes:
         step: the step at which it began. Steps are the Clipper's calls, counted from 0.
         last_step: the last step at which it showed.
-        ongoing: whether that is the history's last step.
+        ongoing: whether no sound step has followed that one.
         suspects: names of parameters, likeliest first.
         summary: what happened, in a few sentences.
         evidence: what speaks against each suspect, in a few words.
@@ -188,7 +188,8 @@ def _rise_cause(history: History, rows: Tensor, logs: Tensor, spell: list[int]) 
     best = [top, *(at for at in others if jumps[at] > jumps[top] / 3)]
     evidence, layer = {at: peak(at) for at in best}, _name(history, columns[top])
     if edge:
-        fallen = f"the last in backward to vanish, to 1/{_times(-excess[top - 1])} of its norm"
+        least = since[:, top - 1].nan_to_num(math.inf).min()
+        fallen = f"the last in backward to vanish, to 1/{_times(-least)} of its usual norm"
         kept = f"the first in backward not to vanish; {peak(top)}"
         evidence = {at: kept if at == top else fallen for at in edge}
         places = " or ".join(dict.fromkeys(_name(history, columns[at]) for at in edge))
@@ -238,7 +239,7 @@ def explain(history: History) -> Finding | None:
     return Finding(
         step,
         last_step,
-        ongoing=last_step == int(history.steps[-1]),
+        ongoing=int(spell[-1]) == len(rows) - 1,
         suspects=suspects,
         summary=text,
         evidence=list(cause.evidence.values()),

@@ -182,24 +182,24 @@ def _figure(history: History, finding: Finding | None) -> Any:
     figure.add_traces(_norm_traces(history), rows=1, cols=1)
     middle = sum(figure.layout.yaxis2.domain) / 2
     figure.add_traces(_heat_traces(history, start, middle), rows=2, cols=1)
-    figure.update_yaxes(type="log", tickformat=".3~g", row=1)
+    figure.update_yaxes(type="log", tickformat=".3~g", nticks=4, row=1)
     figure.update_yaxes(type="category", autorange="reversed", showgrid=False, row=2)
     if suspects:
         figure.add_traces(_suspect_traces(history, start, suspects), rows=3, cols=1)
-        figure.update_yaxes(type="log", tickformat=".3~g", row=3)
+        figure.update_yaxes(type="log", tickformat=".3~g", nticks=5, row=3)
     if finding:
         line = {"color": _RED, "dash": "dot", "width": 1.5}
         figure.add_vline(finding.step - 0.5, line=line, opacity=1)
     figure.update_xaxes(showticklabels=True, tickformat="d")
     figure.update_xaxes(title_text="step", row=len(heights))
     figure.update_annotations(x=0, xanchor="left", font_size=14)
-    inside = {"x": 0.005, "yanchor": "top", "bgcolor": "rgba(255,255,255,0.7)", "font_size": 11}
+    legend = {"orientation": "h", "font_size": 12}
     return figure.update_layout(
         template="plotly_white",
-        height=height + 90,
-        margin={"t": 40, "b": 50, "l": 10, "r": 10},
-        legend={"y": 1, "orientation": "h", **inside},
-        legend2={"y": heights[-1] / height, **inside},
+        height=height + 150,
+        margin={"t": 60, "b": 90, "l": 10, "r": 10},
+        legend={"x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom", **legend},
+        legend2={"x": 0, "y": -50 / height, "yanchor": "top", **legend},
     )
 
 

@@ -1,0 +1,126 @@
+"""What the history, the statistics and the page cost: `python -m bench.diagnosis`."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import gradnorm
+from gradnorm.clipper.ring import Ring
+from gradnorm.diagnose import files
+from gradnorm.diagnose.explain import explain
+from gradnorm.diagnose.history import History
+from gradnorm.stages.gather import gather
+from gradnorm.stages.measure import measure
+from gradnorm.stages.statistics import measure_with_statistics
+
+from .timing import Call, plain, race
+from .workloads import DTYPES, MODELS, Gradients, size_of
+
+
+def _table(title: str, calls: dict[str, Call], size: int, options: argparse.Namespace) -> None:
+    """The first call is the one that the others are compared with."""
+    trials = {name: plain(call) for name, call in calls.items()}
+    rows = race(trials, options.device, options.seconds, warm_up=2)
+    print(f"\n| {title} | ms (quartiles) | GB/s | Time over the first |\n|---|---|---|---|")
+    first = next(iter(rows.values()))["wall_us"]["median"]
+    for name, row in rows.items():
+        low, middle, high = (row["wall_us"][key] for key in ("q1", "median", "q3"))
+        spread = f"{middle / 1e3:.2f} ({low / 1e3:.2f} to {high / 1e3:.2f})"
+        print(f"| {name} | {spread} | {size / middle / 1e3:.1f} | {middle / first:.3f} |")
+
+
+def _in_torch(tensors: list[Tensor]) -> list[Tensor]:
+    """The same figures, with one of torch's reductions for each, and no sync."""
+    norms = torch.stack(torch._foreach_norm(tensors))
+    if norms.is_cpu:
+        peaks = torch.stack([torch.stack(tensor.aminmax()) for tensor in tensors]).abs().amax(1)
+    else:
+        peaks = torch.stack(torch._foreach_norm(tensors, torch.inf))
+    nonzeros = torch.stack([tensor.count_nonzero() for tensor in tensors])
+    return [norms, peaks, nonzeros]  # a finite peak shows that there is no NaN or inf to count
+
+
+def _kernels(dtype: str, options: argparse.Namespace, folder: str) -> None:
+    shapes = MODELS[options.model]
+    gradients, size = (
+        Gradients(shapes, DTYPES[dtype], options.device),
+        size_of(shapes, DTYPES[dtype]),
+    )
+    tensors = gradients.tensors
+    calls: dict[str, Call] = {
+        "norms": lambda: measure(gather(tensors, None), 2, per_tensor=True),
+        "statistics": lambda: measure_with_statistics(gather(tensors, None), 2),
+    }
+    _table(f"One read of {options.model}, {dtype}", calls, size, options)
+    calls = {"statistics": calls["statistics"], "in torch": lambda: _in_torch(tensors)}
+    _table(f"Statistics of {options.model}, {dtype}", calls, size, options)
+    # Nothing is written at this threshold, which makes the history's share as large as it gets.
+    parameters, limit = gradients.parameters, 1e30
+    calls = {
+        "history=0": gradnorm.Clipper(parameters, limit, history=0).clip_,
+        "history=256": gradnorm.Clipper(parameters, limit).clip_,
+        "with history_dir": gradnorm.Clipper(parameters, limit, history_dir=folder).clip_,
+        "with statistics": gradnorm.Clipper(parameters, limit, statistics=True).clip_,
+    }
+    _table(f"Clipper.clip_ on {options.model}, {dtype}", calls, size, options)
+
+
+def _broken_run(steps: int, count: int) -> History:
+    norms = (0.2 * torch.randn(steps, count)).exp()
+    norms[-20:, count // 2] *= 2.0 ** torch.arange(20)
+    norms[-3:] = torch.nan
+    total, ones = norms.norm(dim=1), torch.ones(steps)
+    return History(
+        names=[f"layers.{at // 10}.weight{at % 10}" for at in range(count)],
+        steps=torch.arange(steps),
+        norms=norms,
+        total_norm=total,
+        max_norm=ones,
+        coefficient=ones,
+        loss_scale=ones,
+        skipped=total.isnan(),
+        norm_type=2.0,
+    )
+
+
+def _page(folder: Path, steps: int, count: int) -> None:
+    files.save(_broken_run(steps, count), folder / "history.pt")
+    start = time.perf_counter()
+    subprocess.check_output([sys.executable, "-m", "gradnorm", "report", folder / "history.pt"])
+    seconds, size = time.perf_counter() - start, (folder / "history.html").stat().st_size
+    print(
+        f"`gradnorm report` on {count:,} parameters and {steps:,} steps took {seconds:.1f} s, with "
+        f"Python's start, and wrote {size / 1e6:.1f} MB."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", type=torch.device, default=default)
+    parser.add_argument("--model", choices=MODELS, default="GPT-2")
+    parser.add_argument("--seconds", type=float, default=4, help="for each table")
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        for dtype in ("fp32", "bf16"):
+            _kernels(dtype, options, folder)
+        names = [str(at) for at in range(len(MODELS[options.model]))]
+        size = Ring(256, names, options.device).rows.nbytes / 256 / len(names)
+        print(f"\nThe ring takes {size:.2f} bytes a parameter and step.")
+        history, start = _broken_run(256, len(names)), time.perf_counter()
+        explain(history)
+        print(
+            f"A look at a history of 256 steps took {1e3 * (time.perf_counter() - start):.0f} ms."
+        )
+        _page(Path(folder), steps=1000, count=10_000)
+
+
+if __name__ == "__main__":
+    main()
