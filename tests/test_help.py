@@ -75,6 +75,8 @@ def test_no_module_uses_anothers_private_members():
                 defined.setdefault(node.attr, set()).add(path)
             elif isinstance(node, ast.Attribute):
                 used.append((path, node.attr, False))
+    for name in ("_replace", "_parameters", "_apply"):  # also of a named tuple, or of a Module
+        defined.pop(name, None)
     # Names that no module of ours defines are torch's or a trainer's.
     assert {
         (path.name, name)
