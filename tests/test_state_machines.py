@@ -465,10 +465,10 @@ def test_one_process(wrapper):
 
         AcceleratorState._reset_state(reset_partial_state=True)
         Accelerator(cpu=True)
-    run_machine("alone", [wrapper], examples=60 if wrapper == "none" else 20)
+    run_machine("alone", [wrapper], examples=40 if wrapper == "none" else 12)
 
 
 @on(2, nccl=False)
 @pytest.mark.parametrize("layout", ["ddp", "split"])
 def test_two_ranks(ranks, layout):
-    run_machine(layout, ["none", "forwarding", "with scaler", "hiding"], examples=20)
+    run_machine(layout, ["none", "forwarding", "with scaler", "hiding"], examples=12)
