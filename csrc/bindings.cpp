@@ -12,7 +12,8 @@ void bind_decide(pybind11::module_& module);
 }
 }  // namespace gradnorm
 
-PYBIND11_MODULE(_C, module) {
+// Calls share only what is set at import, so free-threaded Python may leave the GIL off.
+PYBIND11_MODULE(_C, module, pybind11::mod_gil_not_used()) {
   using namespace gradnorm;
   bind_gather(module);
   bind_contents(module);

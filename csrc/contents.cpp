@@ -12,6 +12,14 @@ template <class Visit>
 bool all_contents(const py::list& containers, Visit visit) {
   for (Py_ssize_t i = 0; i < PyList_GET_SIZE(containers.ptr()); ++i) {
     PyObject* container = PyList_GET_ITEM(containers.ptr(), i);
+#ifdef Py_GIL_DISABLED
+    // Another thread could resize the user's container and free its items, so a copy is read.
+    const auto copy =
+        py::reinterpret_steal<py::object>(PyDict_Check(container)   ? PyDict_Values(container)
+                                          : PyList_Check(container) ? PyList_AsTuple(container)
+                                                                    : Py_NewRef(container));
+    if (!(container = copy.ptr())) throw py::error_already_set();
+#endif
     if (PyDict_Check(container)) {
       PyObject* value;
       for (Py_ssize_t at = 0; PyDict_Next(container, &at, nullptr, &value);) {

@@ -41,10 +41,15 @@ GRADNORM_INLINE void prefetch_ahead(const py::handle items, Py_ssize_t position)
   for (int at = 0; at < 256; at += 64) __builtin_prefetch(reinterpret_cast<void*>(field + at));
 }
 
-PyObject* look_up(PyObject* dict, PyObject* key) {
-  PyObject* value = PyDict_Check(dict) ? PyDict_GetItemWithError(dict, key) : nullptr;
+py::object look_up(PyObject* dict, PyObject* key) {
+  PyObject* value = nullptr;
+#ifdef Py_GIL_DISABLED  // another thread could free a borrowed value
+  if (PyDict_Check(dict)) PyDict_GetItemRef(dict, key, &value);
+#else
+  if (PyDict_Check(dict)) value = Py_XNewRef(PyDict_GetItemWithError(dict, key));
+#endif
   if (!value && PyErr_Occurred()) throw py::error_already_set();
-  return value ? value : Py_None;
+  return value ? py::reinterpret_steal<py::object>(value) : py::none();
 }
 
 // Five lists: the parameters that have a gradient, the gradients, and the exp_avg, exp_avg_sq and
@@ -59,11 +64,11 @@ py::tuple operands_of(const py::tuple& parameters, const py::dict& state) {
     if (gradient.is_none()) continue;
     stepped.append(parameter);
     gradients.append(gradient);
-    states.append(py::handle(look_up(state.ptr(), parameter.ptr())));
+    states.append(look_up(state.ptr(), parameter.ptr()));
   }
   // In a loop of its own, where the processor can wait for several dicts at once.
   for (const py::handle own : states) {
-    for (int i = 0; i < 3; ++i) columns[i].append(py::handle(look_up(own.ptr(), state_keys[i])));
+    for (int i = 0; i < 3; ++i) columns[i].append(look_up(own.ptr(), state_keys[i]));
   }
   return py::make_tuple(stepped, gradients, columns[0], columns[1], columns[2]);
 }

@@ -5,7 +5,7 @@
 #include "decide.h"
 #include "kernels.h"
 
-PYBIND11_MODULE(_cuda, module) {
+PYBIND11_MODULE(_cuda, module, pybind11::mod_gil_not_used()) {
   using namespace gradnorm;
   bind_kernels(module, cuda::measure, cuda::statistics, cuda::apply, cuda::fingerprint);
   bind_update(module, cuda::update);
