@@ -5,19 +5,20 @@ NATIVE = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.
 IN_VENV := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test test-trainers test-page faults lint gpu-check
+.PHONY: demo test test-trainers test-megatron test-page faults lint gpu-check
 
 demo: $(VENV)/built
 	$(VENV)/bin/gradnorm
 
-test: lint
+test: lint $(VENV)/deepspeed
 	$(IN_VENV) OMP_NUM_THREADS=1 pytest -q -n auto --maxprocesses 8 --dist loadgroup
 
 # These trainers pin or build much that their clipping does not need, so they come without it.
-test-trainers: $(VENV)/tools $(VENV)/built
-	$(IN_VENV) DS_BUILD_OPS=0 pip install -q --upgrade --no-deps --no-build-isolation \
+test-trainers: $(VENV)/deepspeed $(VENV)/built
+	$(IN_VENV) pip install -q --upgrade --no-deps --no-build-isolation \
 		--target build/trainers -r tests/trainers.txt
-	$(IN_VENV) PYTHONPATH="$(CURDIR)/build/trainers:$$PYTHONPATH" pytest -q -rs tests/test_replacements.py
+	$(IN_VENV) PYTHONPATH="$(CURDIR)/build/trainers:$$PYTHONPATH" OMP_NUM_THREADS=1 \
+		pytest -q -rs -m '' $(addprefix tests/test_,replacements.py megatron.py deepspeed*.py)
 
 # Opens the page of `gradnorm report` in Debian's Chromium, which it installs if need be (as root).
 test-page: $(VENV)/tools $(VENV)/built
@@ -42,6 +43,16 @@ gpu-check:
 
 include tests/builds/rules.mk
 
+# Megatron Core has needed Python 3.12 since 0.17.
+MEGATRON := $(AT)/megatron/bin/python
+test-megatron: sdist | $(MEGATRON)
+	$(UV) pip install -q --python $(MEGATRON) megatron-core==0.21.0 torch $(TEST_PACKAGES)
+	GRADNORM_BUILD_CUDA=0 $(call install,$(MEGATRON))
+	$(call in_site,$(MEGATRON)) $(PYTEST) $(TESTS)/test_megatron.py
+
+$(MEGATRON):
+	$(CONDA) -p $(AT)/megatron python=3.12 pip
+
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)
 
@@ -53,3 +64,9 @@ $(VENV)/built: pyproject.toml setup.py $(shell find csrc -type f) | $(VENV)/bin/
 $(VENV)/tools: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/pip install -q -e '.[test]'
 	touch $@ $(VENV)/built
+
+# It comes as source. Its setup looks for torch, and with DS_BUILD_OPS=0 compiles nothing.
+$(VENV)/deepspeed: $(VENV)/tools
+	$(VENV)/bin/pip install -q 'setuptools>=70.1'
+	$(IN_VENV) DS_BUILD_OPS=0 pip install -q --no-build-isolation deepspeed==0.20.3
+	touch $@

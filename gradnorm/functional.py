@@ -2,11 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from .arguments import Number, Tensors
 from .distributed.topology import Group
-from .dropin import compiled, eager
+from .dropin.paths import choose_path
 
 
 def clip_grad_norm_(
@@ -42,7 +41,8 @@ def clip_grad_norm_(
         >>> weight.grad
         tensor([0.6000, 0.8000])
     """
-    return (compiled if is_compiling() else eager).clip_norm(
+    path, parameters = choose_path(parameters, "parameters", group, backend)
+    return path.clip_norm(
         parameters,
         max_norm=max_norm,
         norm_type=norm_type,
@@ -80,7 +80,8 @@ def get_total_norm(
         >>> gradnorm.get_total_norm([torch.tensor([3.0, 4.0]), torch.tensor([12.0])])
         tensor(13.)
     """
-    return (compiled if is_compiling() else eager).clip_norm(
+    path, tensors = choose_path(tensors, "tensors", group, backend)
+    return path.clip_norm(
         tensors,
         of_parameters=False,
         norm_type=norm_type,
@@ -108,9 +109,8 @@ def clip_grads_with_norm_(
         foreach: has no effect. It is accepted because torch takes it.
         backend: as for `clip_grad_norm_`.
     """
-    (compiled if is_compiling() else eager).clip_with_norm(
-        parameters, max_norm=max_norm, total_norm=total_norm, backend=backend
-    )
+    path, parameters = choose_path(parameters, "parameters", None, backend)
+    path.clip_with_norm(parameters, max_norm=max_norm, total_norm=total_norm, backend=backend)
 
 
 def clip_grad_value_(
@@ -128,6 +128,5 @@ def clip_grad_value_(
         foreach: has no effect. It is accepted because torch takes it.
         backend: as for `clip_grad_norm_`.
     """
-    (compiled if is_compiling() else eager).clip_value(
-        parameters, clip_value=clip_value, backend=backend
-    )
+    path, parameters = choose_path(parameters, "parameters", None, backend)
+    path.clip_value(parameters, clip_value=clip_value, backend=backend)

@@ -1,51 +1,30 @@
-"""Routes torch's own clipping functions to gradnorm."""
+"""Routes torch's clipping functions, and those of the trainers in use, to gradnorm."""
 
-import logging
+import sys
+import warnings
 from collections import Counter
-from collections.abc import Callable
-from types import CellType
-from typing import Any
+from importlib import import_module
 
-from torch.compiler import is_compiling
-from torch.nn import utils
+import torch.distributed as dist
 
-from . import functional
+from . import integrations
+from .integrations import patching, torch_utils
+from .integrations.silence import TRAINERS
 
-_NAMES = ("clip_grad_norm_", "get_total_norm", "clip_grads_with_norm_", "clip_grad_value_")
-_originals: list[tuple[CellType, Any]] = []
-_calls: Counter[str] = Counter()
-
-
-def _cell_of(name: str) -> CellType:
-    """Each of torch's functions is a wrapper, and all who imported it call through this cell."""
-    wrapper = getattr(utils, name)
-    for cell in getattr(wrapper, "__closure__", None) or ():
-        if cell.cell_contents is getattr(wrapper, "__wrapped__", cell):
-            return cell
-    raise RuntimeError(
-        f"cannot route torch.nn.utils.{name}: this torch, or another package, has changed it. "
-        f"Nothing was installed; call gradnorm.{name} directly"
-    )
-
-
-def _counting(name: str) -> Callable[..., Any]:
-    function = getattr(functional, name)
-
-    def routed(*args: Any, **kwargs: Any) -> Any:
-        if not is_compiling():
-            if name not in _calls:
-                logging.getLogger("gradnorm").info("torch.nn.utils.%s runs on gradnorm", name)
-            _calls[name] += 1
-        return function(*args, **kwargs)
-
-    return routed
+_torch = patching.Integration("torch")
 
 
 def install() -> Counter[str]:
-    """Make torch's four clipping functions run gradnorm's, also where they are already imported.
+    """Make torch, and each supported trainer that has been imported, clip with gradnorm.
+
+    It covers the four functions of torch.nn.utils, also where they are already imported, and
+    FSDP1's `clip_grad_norm_`. A call that gradnorm cannot do as well stays with torch. A trainer
+    whose version does not fit is left as it is, with a warning. Call it again after importing
+    another trainer.
 
     Returns:
         A live count of each function's eager calls, which shows that a trainer reaches them.
+        A trainer's own functions have its name in front, as in "fsdp.clip_grad_norm_".
 
     Example:
         >>> calls = gradnorm.install()
@@ -55,16 +34,18 @@ def install() -> Counter[str]:
         1
         >>> gradnorm.uninstall()
     """
-    if not _originals:
-        _calls.clear()
-        for name, cell in {name: _cell_of(name) for name in _NAMES}.items():
-            _originals.append((cell, cell.cell_contents))
-            cell.cell_contents = _counting(name)
-    return _calls
+    _torch.install(torch_utils.plan)
+    names = ["fsdp"] if dist.is_available() else []
+    names += [name for name, module in TRAINERS.items() if sys.modules.get(module)]
+    for name in names:
+        try:
+            import_module(f"{integrations.__name__}.{name}").install()
+        except (ImportError, RuntimeError) as misfit:
+            warnings.warn(f"gradnorm leaves {name} as it is: {misfit}", stacklevel=2)
+    return patching.all_calls
 
 
 def uninstall() -> None:
-    """Give torch its functions back."""
-    while _originals:
-        cell, original = _originals.pop()
-        cell.cell_contents = original
+    """Undo every `install()`, those of `gradnorm.integrations` too."""
+    for integration in list(patching.installed.values()):
+        integration.uninstall()

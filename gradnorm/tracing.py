@@ -1,6 +1,6 @@
 """Whether torch is recording or transforming this call. A kernel's work would be lost on it."""
 
-from torch import _C
+from torch import _C, jit
 from torch._C import (
     _are_functorch_transforms_active,
     _is_torch_function_mode_enabled,
@@ -9,7 +9,7 @@ from torch._C import (
 )
 from torch._ops import _len_torch_dispatch_stack_pre_dispatch
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
@@ -19,7 +19,7 @@ _TRACING_MODES = tuple(_C._TorchDispatchModeKey.__members__.values())  # fake, p
 def is_watched() -> bool:
     """Whether a tracer or any mode is active. Every eager call asks, so this has to be quick."""
     return (
-        is_compiling()
+        is_dynamo_compiling()  # the other tracers of torch.compile and torch.export are modes
         or _len_torch_dispatch_stack() > 0
         or _is_tracing()
         or _are_functorch_transforms_active()
@@ -48,4 +48,19 @@ def is_traced() -> bool:
             and any(_C._get_dispatch_mode(key) is not None for key in _TRACING_MODES)
         )
         or (_is_torch_function_mode_enabled() and _len_torch_dispatch_stack_pre_dispatch() > 0)
+    )
+
+
+def is_transformed() -> bool:
+    """Whether the tracer is one that takes torch's own operations only, and no custom op."""
+    return _are_functorch_transforms_active() or jit.is_tracing() or forward_ad._current_level >= 0
+
+
+def is_only_faked() -> bool:
+    """Whether a fake mode is active that no tracer has entered."""
+    keys = _C._TorchDispatchModeKey
+    return (
+        _C._get_dispatch_mode(keys.FAKE) is not None
+        and _C._get_dispatch_mode(keys.PROXY) is None
+        and not _len_torch_dispatch_stack_pre_dispatch()
     )

@@ -1,18 +1,23 @@
 """The real Lightning Trainer, and Fabric."""
 
 import math
+import os
 
 import lightning
 import pytest
 import torch
+import torch.distributed as dist
+from cluster import leave, on
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import FSDPStrategy
 from spy import installed, kernel_calls
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gradnorm.cli.transformer import Transformer
 from gradnorm.integrations.lightning import ClipperCallback
-from gradnorm.policies import ZClip
+from gradnorm.policies import PerGroup, ZClip
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 STEPS = 8
@@ -116,6 +121,50 @@ def test_parameters_that_join_the_optimizer_later_are_clipped():
 
     fit(Unfreezing(), callback := ClipperCallback(), max_epochs=2)
     assert "model.embedding.weight" in callback.report.names
+
+
+def test_groups_and_a_schedule():
+    policy = PerGroup({"*.embedding.*": lambda step: 0.001 * (step + 1)}, default="inf")
+    fit(Module(), callback := ClipperCallback(policy))
+    embedding, rest = callback.report.groups().values()
+    assert embedding.max_norm == pytest.approx(0.001 * STEPS)
+    assert embedding.coefficient < rest.coefficient == 1
+
+
+@on(2, nccl=False)
+def test_under_fsdp_all_ranks_share_one_norm_and_one_skip(ranks):
+    class Sharded(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.seen = torch.nn.Linear(2, 1, bias=False), []
+            torch.nn.init.zeros_(self.net.weight)
+
+        def training_step(self, batch, index):
+            return self.net(torch.tensor([3.0, math.nan if index else 4.0])).sum()
+
+        def on_train_batch_end(self, *_):
+            self.seen.append(callback.report)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1)
+
+    class OnTheCpu(FSDPStrategy):
+        """Lightning allows no plain FSDPStrategy there, and names a GPU by its index."""
+
+        def _setup_model(self, model):
+            return torch.distributed.fsdp.FullyShardedDataParallel(
+                model, device_id=torch.device("cpu"), use_orig_params=True
+            )
+
+    os.environ.update(LOCAL_RANK=str(ranks.rank), MASTER_ADDR="127.0.0.1")
+    module, callback = Sharded(), ClipperCallback()
+    strategy = OnTheCpu(cluster_environment=LightningEnvironment(), process_group_backend="gloo")
+    with pytest.warns(UserWarning, match="skipped step 1"):
+        fit(module, callback, strategy=strategy, devices=2, max_steps=2)
+    assert module.seen[0].total_norm == 5 and module.seen[1].skipped
+    assert module.net.weight.tolist() == pytest.approx([[-0.6, -0.8][ranks.rank]])
+    dist.barrier()
+    leave()  # Lightning's environment variables should not meet other tests
 
 
 def test_refusals():

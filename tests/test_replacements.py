@@ -11,9 +11,11 @@ import oracle
 import pytest
 import torch
 import torch.distributed as dist
-from cluster import grid, leave, on
-from oracle import assert_norm, assert_scaled, copies, holding
+from cluster import grid, on
+from engines import Setup, assert_same_run, batch, engine_of, network, train
+from oracle import assert_scaled, copies, holding
 from spy import installed, kernel_calls
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import gradnorm
@@ -47,6 +49,7 @@ def test_torchtitan(ranks, pp):
     from torchtitan.components.optim import GradientClipper, Optim
     from torchtitan.distributed import ParallelismContext
 
+    os.environ.pop("LOCAL_RANK", None)  # with it, torchtitan's mesh would ask for a GPU
     context = ParallelismContext(
         dp_replicate=1,
         dp_shard=2 // pp,
@@ -91,32 +94,54 @@ def test_torchtitan(ranks, pp):
     assert_agree(ours, theirs, norm, expected)
 
 
+@needs("torchtitan")
+@on(2, nccl=False)
+def test_torchtitan_trains_to_the_same_weights(ranks):
+    from torchtitan.components.optim import GradientClipper, Optim
+    from torchtitan.components.optim.optimizer import AdamW, OptimizersContainer
+    from torchtitan.distributed import ParallelismContext
+
+    os.environ.pop("LOCAL_RANK", None)
+    sizes = {"dp_replicate": 1, "dp_shard": 2, "cp": 1, "tp": 1, "pp": 1, "ep": 1}
+    context = ParallelismContext(**sizes, world_size=2, enable_sequence_parallel=False)
+
+    def run(clipper):
+        model = fully_shard(network(), mesh=grid(ranks, "dp"))
+        optimizer = OptimizersContainer.Config(optimizers=[AdamW.Config(pattern=".*", eps=0.01)])
+        config = Optim.Config(optimizer=optimizer, max_norm=0.5, gradient_clipper=clipper.Config())
+        optim = config.build(
+            model_parts=[model],
+            parallelism_context=context,
+            training_steps=4,
+            pp_has_last_stage=True,
+        )
+        norms = []
+        for step in range(4):
+            optim.zero_grad()
+            (loss := model(batch(step, 0, ranks.rank))).backward()
+            norms.append(optim.step(loss.detach(), current_step=step))
+        return norms, model(batch(9, 0, 0)).item()
+
+    expected = run(GradientClipper)
+    assert min(expected[0]) > 0.5
+    with kernel_calls() as calls:
+        torch.testing.assert_close(run(gradnorm.integrations.torchtitan.GradientClipper), expected)
+        with installed():
+            torch.testing.assert_close(run(GradientClipper), expected)
+    assert calls == {"measure": 8, "apply": 8}
+
+
 @needs("deepspeed")
 @on(2, nccl=False)
-def test_deepspeed(ranks):
-    os.environ.update(
-        DS_ACCELERATOR="cpu", LOCAL_RANK=str(ranks.rank), RANK=str(ranks.rank), WORLD_SIZE="2"
-    )
-    import deepspeed
+def test_deepspeed_without_zero(ranks):
+    expected = train(engine_of(Setup(0)), spoil=False)
     from deepspeed.runtime import utils
 
-    def train():
-        torch.manual_seed(0)
-        model = torch.nn.Linear(4, 4)
-        config = {"train_batch_size": 2, "gradient_clipping": 0.1}
-        engine, *_ = deepspeed.initialize(
-            model=model, optimizer=torch.optim.SGD(model.parameters(), 1), config=config
-        )
-        for step in range(3):
-            engine.backward(engine(torch.full((1, 4), 1.0 + step + ranks.rank)).square().sum())
-            engine.step()
-        return list(model.parameters())
-
-    stock, weights = utils.clip_grad_norm_, train()
-    gradnorm.integrations.deepspeed.install()
-    with kernel_calls() as calls:
-        torch.testing.assert_close(train(), weights)
-    assert calls == {"measure": 3, "apply": 3}
+    stock = utils.clip_grad_norm_
+    with installed() as calls:
+        assert_same_run(train(engine_of(Setup(0)), spoil=False), expected, Setup(0))
+        replaced = utils.clip_grad_norm_
+    assert calls == {"deepspeed.clip_grad_norm_": 5}
     mpu = SimpleNamespace(
         get_model_parallel_group=lambda: dist.group.WORLD, get_model_parallel_rank=dist.get_rank
     )
@@ -124,42 +149,33 @@ def test_deepspeed(ranks):
         for unit in (None, mpu):
             ours, theirs = twins(ranks.rank)
             ours[0].model_parallel = theirs[0].model_parallel = True
-            assert_agree(
-                ours, theirs, utils.clip_grad_norm_(ours, 0.5, p, unit), stock(theirs, 0.5, p, unit)
-            )
-    dist.barrier()
-    leave()  # DeepSpeed's global state should not meet other tests
+            assert_agree(ours, theirs, replaced(ours, 0.5, p, unit), stock(theirs, 0.5, p, unit))
 
 
-@needs("megatron")
-@on(2)
-@ORDERS
-def test_megatron(ranks, p):
-    from megatron.core.optimizer import clip_grads, optimizer
+@needs("nanotron")
+@on(2, nccl=False)
+def test_nanotron_trains_to_the_same_weights(ranks):
+    """Its optimizer and its clip, since its Trainer and its models need CUDA."""
+    from nanotron.optim import NamedOptimizer, clip_grads
+    from nanotron.parallel.parameters import NanotronParameter
 
-    adapter = gradnorm.integrations.megatron
-    adapter.install()
-    assert (
-        optimizer.get_grad_norm_fp32 is clip_grads.get_grad_norm_fp32 is adapter.get_grad_norm_fp32
-    )
-    ours, theirs = twins(ranks.rank, ranks.device)
-    total = oracle.norm([q.grad for rank in range(ranks.world) for q in twins(rank)[0]], p)
-    norm = optimizer.get_grad_norm_fp32([q.grad for q in ours], p)
-    assert type(norm) is float
-    assert_norm(norm, total, p)
-    optimizer.clip_grad_by_total_norm_fp32(ours, 0.5, math.nan)
-    optimizer.clip_grad_by_total_norm_fp32(ours[:2], 0.5, norm)
-    ours[2].decoupled_grad = ours[2].grad
-    optimizer.clip_grad_by_total_norm_fp32(ours, 0.5, norm, use_decoupled_grad=True)
-    assert_scaled([q.grad for q in ours], [q.grad for q in theirs], oracle.coefficient(total, 0.5))
+    def run():
+        model = network()
+        for module in model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                setattr(module, name, NanotronParameter(parameter.detach()))
+        optimizer = NamedOptimizer(model.named_parameters(), lambda p: torch.optim.SGD(p, 0.1))
+        for step in range(4):
+            optimizer.zero_grad()
+            model(batch(step, 0, ranks.rank)).backward()
+            clip_grads.clip_grad_norm(dist.group.WORLD, model.named_parameters(), 0.5, None)
+            optimizer.step()
+        return [parameter.detach() for parameter in model.parameters()]
 
-    stock = gradnorm.integrations.patching.originals
-    if ranks.device == "cuda" or p == 3:  # on the CPU, only Megatron's general order runs
-        expected = stock[adapter.get_grad_norm_fp32]([q.grad for q in theirs], p)
-        assert norm == pytest.approx(expected, 1e-6)
-    if ranks.device == "cuda":
-        stock[adapter.clip_grad_by_total_norm_fp32](theirs, 0.5, expected)
-        assert_agree(ours, theirs, norm, expected)
+    expected = run()
+    with installed() as calls:
+        torch.testing.assert_close(run(), expected)
+    assert calls == {"nanotron.clip_grad_norm": 4}
 
 
 @needs("nanotron")
@@ -200,6 +216,7 @@ def test_nanotron(ranks, p, accumulate):
         for (_, parameter), gradient in zip(named, gradients):
             parameter.grad = None if accumulate else gradient
         results += [holding(*gradients), clip(dist.group.WORLD, iter(named), 0.5, accumulator, p)]
+    gradnorm.uninstall()
     assert_agree(*results[::2], *results[1::2])
 
 
@@ -214,6 +231,7 @@ def test_apex(p):
     with kernel_calls() as calls:
         norm = clip_grad.clip_grad_norm_(ours, 0.5, p)
         expected = gradnorm.integrations.patching.originals[adapter.clip_grad_norm_](theirs, 0.5, p)
+    gradnorm.uninstall()
     assert calls == {"measure": 1, "apply": 1}
     assert_agree(ours, theirs, norm, expected)
 

@@ -10,10 +10,10 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from cluster import assert_same_everywhere, leave, on
 from spy import installed, kernel_calls
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 from gradnorm.integrations.transformers import attach
-from gradnorm.policies import ClipMeter
+from gradnorm.policies import ClipMeter, PerGroup, ZClip
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
 STEPS = 8
@@ -74,6 +74,9 @@ def test_same_losses_under_ddp(ranks, tmp_path):
     ours = assert_all_train_alike(tmp_path, ddp_backend="gloo")
     assert isinstance(ours.model_wrapped, torch.nn.parallel.DistributedDataParallel)
     assert_same_everywhere(logged(ours, "grad/norm"))
+    attach(mistaken := trainer(tmp_path, ddp_backend="gloo", max_steps=1), group=dist.group.WORLD)
+    with pytest.warns(UserWarning, match="holds data-parallel replicas"):
+        mistaken.train()
     dist.barrier()
     leave()  # accelerate's global state should not meet other tests
 
@@ -100,6 +103,81 @@ def test_resumes_with_the_same_policy_state(tmp_path, restore):
         made.train(checkpoint)
     assert logged(resumed, "grad/max_norm") == logged(whole, "grad/max_norm")
     assert len(set(logged(whole, "grad/max_norm"))) == STEPS
+
+
+def flat(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def test_a_group_that_a_callback_adds_is_clipped(tmp_path):
+    made = trainer(tmp_path, max_steps=1, max_grad_norm=0.1, lr_scheduler_type="constant")
+    first, *rest = made.model.parameters()
+    made.optimizer = torch.optim.SGD(rest, 1)
+
+    class Adding(TrainerCallback):
+        def on_step_begin(self, args, state, control, optimizer, lr_scheduler, **kwargs):
+            optimizer.add_param_group({"params": [first], "lr": 1})
+            lr_scheduler.base_lrs.append(1)
+            lr_scheduler.lr_lambdas.append(lambda step: 1)
+
+    made.add_callback(Adding())
+    callback, before = attach(made), flat(made.model)
+    made.train()
+    assert "transformer.wte.weight" in callback.report.names
+    assert (flat(made.model) - before).norm().item() == pytest.approx(0.1, 1e-4)
+
+
+def test_an_optimizer_whose_zero_grad_takes_no_argument_is_skipped(tmp_path):
+    class Terse(torch.optim.SGD):
+        def zero_grad(self):
+            super().zero_grad(set_to_none=False)
+
+    made = trainer(tmp_path, nan_at=1, max_steps=1)
+    made.optimizer, before = Terse(made.model.parameters(), 1, weight_decay=1), flat(made.model)
+    attach(made)
+    with pytest.warns(UserWarning, match="skipped step 1"):
+        made.train()
+    assert torch.equal(flat(made.model), before)
+
+
+def test_a_threshold_that_the_policy_ignores_warns(tmp_path):
+    with pytest.warns(UserWarning, match=r"max_grad_norm=0\.01 has no effect.*ZClip"):
+        attach(trainer(tmp_path, max_grad_norm=0.01), ZClip())
+
+
+def test_resuming_under_another_policy_warns_and_keeps_the_skips(tmp_path):
+    first = trainer(tmp_path, nan_at=1, max_grad_norm=0, max_steps=2, save_strategy="steps")
+    second = trainer(tmp_path, max_grad_norm=0, max_steps=3)
+    attach(first, ClipMeter()), attach(second, ZClip())
+    with pytest.warns(UserWarning, match="skipped step 1"):
+        first.train()
+    with pytest.warns(UserWarning, match="resumes in part"):
+        second.train(str(tmp_path / "checkpoint-2"))
+    assert logged(second, "grad/skipped_steps")[-1] == 1
+
+
+def test_groups_and_a_schedule(tmp_path):
+    made = trainer(tmp_path, max_grad_norm=0, max_steps=3)
+    attach(made, PerGroup({"*.wte.*": lambda step: 0.01 * (step + 1)}, default="inf"))
+    made.train()
+    assert logged(made, "grad/group/*.wte.*/max_norm") == pytest.approx([0.01, 0.02, 0.03])
+    assert max(logged(made, "grad/group/*.wte.*/coefficient")) < 1
+    assert logged(made, "grad/group/default/coefficient") == [1, 1, 1]
+
+
+@pytest.mark.filterwarnings("ignore:gradnorm skipped")
+def test_a_spike_between_two_logs_leaves_a_trace(tmp_path):
+    made = trainer(tmp_path, nan_at=7, max_grad_norm=100, logging_steps=4)
+    made.model.transformer.ln_f.bias.register_hook(
+        lambda gradient: gradient + 1000 * (made.state.global_step + 1 == 2)
+    )
+    attach(made)
+    made.train()
+    assert max(logged(made, "grad/norm")) < 100 and logged(made, "grad/largest_norm_step")[0] == 2
+    assert logged(made, "grad/largest_norm")[0] == pytest.approx(4000, 1e-3)
+    assert logged(made, "grad/largest_norm")[1] < 100
+    assert logged(made, "grad/clipped_share") == [0.25, 0]
+    assert logged(made, "grad/skipped_share") == [0, 0.25]
 
 
 def test_refusals(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..distributed.zero_shards import zero_gradients
 from ..pipeline import GradOf, gradients_of
 from ..stages.gather import gather
 from ..stages.measure import measure
@@ -16,7 +17,7 @@ from ..tensors import unwrapped
 Named = dict[str, Any]
 NO_GRADIENTS = (
     "has no gradients, so there was nothing to check. Check after backward() and before "
-    "zero_grad(), and pass grad_of where a framework such as ZeRO keeps the gradients elsewhere"
+    "zero_grad(), and pass grad_of where a framework keeps the gradients elsewhere"
 )
 NO_TENSORS = (
     "holds no values, so there was nothing to check. It is empty, a generator that was already "
@@ -41,9 +42,17 @@ def any_values(tensors: Iterable[Any]) -> bool:
     return any(t is not None and t.numel() and not t.is_meta for t in tensors)
 
 
+def _gradients_of(named: Named, grad_of: GradOf | None) -> list[Any]:
+    """Under ZeRO, this rank's parts of them."""
+    found = gradients_of(named, grad_of)
+    if grad_of or not (parts := zero_gradients(named.values())):
+        return found
+    return [parts.get(id(owner), gradient) for owner, gradient in zip(named.values(), found)]
+
+
 def gradients(named: Named, grad_of: GradOf | None) -> Named:
     """By name, with None for a missing one. A tensor that is no parameter is the gradient."""
-    found = zip(named.items(), gradients_of(named, grad_of))
+    found = zip(named.items(), _gradients_of(named, grad_of))
     return {
         name: owner
         if gradient is None
@@ -90,7 +99,7 @@ def have_grads(named: Named, grad_of: GradOf | None) -> Probe:
         for name, p in named.items()
         if p.requires_grad and (p.numel() or not hasattr(p, "_fsdp_flattened"))
     }
-    found = zip(trainable, gradients_of(trainable, grad_of))
+    found = zip(trainable, _gradients_of(trainable, grad_of))
     return known([(name, "has no gradient") for name, gradient in found if gradient is None])
 
 

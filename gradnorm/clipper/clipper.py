@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from .. import arguments
 from ..arguments import Number, Threshold
+from ..backends.base import Write
 from ..diagnose import files
 from ..diagnose.explain import Finding, explain
 from ..diagnose.history import History
@@ -331,6 +332,13 @@ class Clipper:
         self.load_state_dict(
             self.state_dict() | {"state": state["_state"], "skips": skips["counts"]}
         )
+
+
+def decide_without_writing(clipper: Clipper, loss_scale: Number) -> tuple[Report, Write]:
+    """For a trainer that steps copies of the gradients. The write holds until the next step."""
+    decided = clipper._engine.decide(loss_scale)
+    clipper._engine.watch.look()
+    return decided
 
 
 class _Answers(dict[str, int]):

@@ -223,6 +223,15 @@ class Engine:
         apply(gathered, write)
         return report
 
+    def decide(self, loss_scale: Any) -> tuple[Report, Write]:
+        """`clip` without the write, which is returned. Its factors take the loss scale off."""
+        with sharing_failure(self._join_as_failed):
+            scale = arguments.loss_scale(loss_scale)
+            policy, pipeline = at_step(self.policy(), self.steps), self.parameters.pipeline
+            gathered = pipeline.gather(self._gradients(), write=False)
+            measured = self._measure(pipeline, gathered, policy, scale)
+        return self._decide(pipeline, gathered, measured, policy=policy, unscale=True)
+
     def clip_for(self, optimizer: Any, scaler: GradScaler | None, may_fold: bool = True) -> Clipped:
         """All that comes before the optimizers step."""
         with sharing_failure(self._join_as_failed):

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _C
+from ..distributed.flat_shards import FlatPart
 from ..master.grads import model_weights
 from ..tensors import is_wrapper, stepped_parameters, unwrapped
 from .parameters import Parameters
@@ -90,13 +91,16 @@ class Guard:
             for p, half in zip(stepped, model_weights(stepped))
             if id(half) in slots
         }
-        self.slot_of = halves | masters | slots
+        # FSDP1's optimizers step flat parameters, and each of those has many slots.
+        flats = {slot: p.flat for slot, p in enumerate(self._known) if type(p) is FlatPart}
+        self.slot_of = halves | masters | slots | {id(flat): slot for slot, flat in flats.items()}
         unknown = {
             id(p): (label, p) for label, p in _labelled(optimizers) if id(p) not in self.slot_of
         }
         self.other_labels = [label for label, _ in unknown.values()]
         self.others = tuple(parameter for _, parameter in unknown.values())
         self._stepped = {self.slot_of[id(p)]: p for p in stepped if id(p) in self.slot_of}
+        self._stepped |= {s: f for s, f in flats.items() if self.slot_of[id(f)] in self._stepped}
         self._unstepped = [slot for slot in range(len(named)) if slot not in self._stepped]
 
         self.pipeline = parameters.pipeline
@@ -110,7 +114,7 @@ class Guard:
 
         # An optimizer of gradnorm's applies the factors itself, so its gradients need no write.
         can_fold = not (
-            self.others or self._grad_of or parameters.settings.on_nonfinite == "poison"
+            self.others or flats or self._grad_of or parameters.settings.on_nonfinite == "poison"
         )
         self._folding = [
             each

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..backends import backend_name, kernels_for
-from ..distributed.flat_shards import sharding_of
+from ..distributed.flat_shards import original_parameters, sharding_of
 from ..distributed.names import Description, Names, agree
 from ..distributed.shards import topology_of
 from ..distributed.topology import Group, process_group
@@ -73,10 +73,18 @@ def find(source: Source, settings: Settings, earlier: Found | None) -> Found:
         first = all(group.rank() == 0 for group in sharding.groups)
         counted = {n: counted[n] and (first or id(p) in sharding.sharded) for n, p in named.items()}
     parameter_groups, parameter_group_of = source.parameter_groups(named)
+    other_names = source.other_names(named)
+    if settings.grad_of is None and (sharding.groups or sharding.replica_groups):
+        parts = {name: original_parameters(name, p, known) for name, p in named.items()}
+        named = {part: p for each in parts.values() for part, p in each.items()}
+        counted = {part: counted[name] for name in parts for part in parts[name]}
+        parameter_group_of = {
+            part: label for name, label in parameter_group_of.items() for part in parts[name]
+        }
     own = Description(
         counted,
         parameter_group_of=parameter_group_of,
-        other_names=source.other_names(named),
+        other_names=other_names,
         has_fp64=any(parameter.dtype in FP64_DTYPES for parameter in named.values()),
         settings=f"{settings.shared_by_ranks()}, parameter groups {describe(parameter_groups)}",
     )

@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -45,3 +45,41 @@ def sharding_of(model: Any, parameters: Sequence[Tensor]) -> Sharding:
         if group is not None:
             replica_groups.append(group)
     return Sharding(list(groups.values()), sharded, replica_groups=replica_groups)
+
+
+class FlatPart(nn.Parameter):
+    """Stands for an original parameter inside a flat one. It has a gradient, and no values."""
+
+    flat: Any
+    span: slice | None  # of this rank's shard; None if all of it lies on other ranks
+
+    @property
+    def grad(self) -> Tensor | None:  # type: ignore[override]
+        gradient = self.flat.grad
+        if gradient is None or self.span is None:
+            return None
+        if gradient.shape != self.flat._sharded_size:
+            raise RuntimeError("FSDP1 has not reduced the gradients yet; leave no_sync() first")
+        return gradient[self.span]
+
+
+def original_parameters(
+    name: str, parameter: Any, known: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """By name, the parts of a flat parameter, or else the parameter itself.
+
+    FSDP1 shows flat ones unless it has `use_orig_params`. The parts in `known` are used again.
+    """
+    if not hasattr(parameter, "_shard_param_infos"):
+        return {name: parameter}
+    path = [step for step in name.split(".") if step not in ("_fsdp_wrapped_module", "_flat_param")]
+    parts: dict[str, Tensor] = {}
+    for own_name, shard in zip(parameter._fqns, parameter._shard_param_infos):
+        part: Any = known.get(full_name := ".".join([*path, own_name]))
+        if getattr(part, "flat", None) is not parameter:
+            part = FlatPart(parameter.new_empty(0), requires_grad=parameter.requires_grad)
+            start = shard.offset_in_shard
+            part.flat = parameter
+            part.span = slice(start, start + shard.numel_in_shard) if shard.in_shard else None
+        parts[full_name] = part
+    return parts

@@ -1,1 +1,1 @@
-"""The drop-in functions: `eager` runs them, and `compiled` shows them to torch.compile."""
+"""The ways to run a drop-in function. paths.py chooses among them."""

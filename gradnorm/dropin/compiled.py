@@ -1,4 +1,4 @@
-"""The functions of eager.py as calls of ops.py. Only torch.compile goes through them."""
+"""The functions of eager.py as calls of ops.py. Tracers and modes see those."""
 
 import math
 from typing import Any
@@ -17,7 +17,8 @@ def _listed(items: Any) -> list[Tensor]:
 
 
 def _gradients(parameters: Any) -> list[Tensor]:
-    return [p.grad for p in dict.fromkeys(_listed(parameters)) if p.grad is not None]
+    unique = dict.fromkeys(_listed(parameters))
+    return [p.grad for p in unique if p is not None and p.grad is not None]
 
 
 def _as_tensor(number: Any) -> Tensor:
@@ -49,9 +50,13 @@ def clip_norm(
         "backend": backend,
     }
     if of_parameters:
-        return ops.clip_op(_gradients(given), limit=_as_tensor(max_norm), **settings)
-    tensors = [tensor.detach() for tensor in _listed(given) if tensor is not None]
-    return ops.norm_op(tensors, dtype=dtype, **settings)
+        tensors = _gradients(given)
+        if tensors:
+            return ops.clip_op(tensors, limit=_as_tensor(max_norm), **settings)
+    else:
+        tensors = [t.detach() if t.requires_grad else t for t in _listed(given) if t is not None]
+    op = ops.kept_norm_op if error_if_nonfinite or ranks is not None else ops.norm_op
+    return op(tensors, dtype=dtype, **settings)
 
 
 def clip_with_norm(given: Any, *, max_norm: Any, total_norm: Any, backend: str | None) -> None:

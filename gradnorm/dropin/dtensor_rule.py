@@ -2,15 +2,20 @@
 
 from typing import Any
 
+import torch
 from torch.distributed.tensor import DTensor
 
 from ..distributed.shards import find_shards
 from ..tensors import unwrapped
-from . import ops
+from . import ops, partial
 
 
 def _on_local_tensors(_: type, op: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
     tensors, _, *rest = args
+    if op is torch.ops.gradnorm.get_total_norm.default:
+        op = ops.kept_norm_op
+    if op in (ops.kept_norm_op, torch.ops.gradnorm.get_total_norm_kept.default):
+        tensors = list(map(partial.reduced, tensors))
     specs = [getattr(tensor, "_spec", None) for tensor in tensors]
     # Spelled out, so that it means the same to a graph that another process has cached.
     layout = str([s and (s.mesh, s.mesh.get_coordinate(), s.placements, s.shape) for s in specs])
@@ -20,5 +25,5 @@ def _on_local_tensors(_: type, op: Any, types: Any, args: tuple[Any, ...], kwarg
     return shards.replicated(result) if shards and result is not None else result
 
 
-for _op in (ops.norm_op, ops.clip_op, ops.scale_op, ops.clamp_op):
+for _op in (ops.norm_op, ops.kept_norm_op, ops.clip_op, ops.scale_op, ops.clamp_op):
     _op.register_torch_dispatch(DTensor, _on_local_tensors)

@@ -4,17 +4,21 @@ An op takes local tensors. `layout` is the key in `specs_by_layout` of their DTe
 """
 
 import math
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._library.effects import EffectType
 from torch.library import custom_op
 
 from ..tensors import FP64_DTYPES, dtensor_type, unwrapped
 from . import eager
 
 specs_by_layout: dict[str, list[Any]] = {}  # filled during tracing, by dtensor_rule.py
+# The result of a call that has already run, while observed.py shows it to a mode as an op.
+known_norm: ContextVar[Tensor | None] = ContextVar("known_norm", default=None)
 
 
 def _wrapped(tensors: list[Tensor], layout: str) -> list[Tensor]:
@@ -33,13 +37,14 @@ def _empty_norm(tensors: list[Tensor], dtype: torch.dtype | None = None) -> Tens
 
 
 def _norm(tensors: list[Tensor], layout: str, *, group: str | None, **settings: Any) -> Tensor:
+    if (norm := known_norm.get()) is not None:
+        return unwrapped([norm])[0]
     ranks = None if group is None else dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
     norm = eager.clip_norm(_wrapped(tensors, layout), of_parameters=False, group=ranks, **settings)
     return unwrapped([norm])[0].to(_empty_norm(tensors, settings.get("dtype")))
 
 
-@custom_op("gradnorm::get_total_norm", mutates_args=())
-def norm_op(
+def _total_norm(
     tensors: list[Tensor],
     layout: str,
     p: float,
@@ -58,6 +63,13 @@ def norm_op(
         backend=backend,
         dtype=dtype,
     )
+
+
+norm_op = custom_op("gradnorm::get_total_norm", _total_norm, mutates_args=())
+# A compiler drops an op whose result is unused, but not this one. It is for the calls that may
+# raise, or that other ranks wait for.
+kept_norm_op = custom_op("gradnorm::get_total_norm_kept", _total_norm, mutates_args=())
+kept_norm_op.register_effect(EffectType.ORDERED)
 
 
 @custom_op("gradnorm::clip_grad_norm_", mutates_args=["tensors"])
@@ -97,5 +109,6 @@ def clamp_op(tensors: list[Tensor], layout: str, limit: Tensor, backend: str | N
     eager.clip_value(gradients, of_parameters=False, clip_value=limit, backend=backend)
 
 
-norm_op.register_fake(lambda tensors, *rest: _empty_norm(tensors, dtype=rest[-1]))
+for _op in (norm_op, kept_norm_op):
+    _op.register_fake(lambda tensors, *rest: _empty_norm(tensors, dtype=rest[-1]))
 clip_op.register_fake(lambda tensors, *_: _empty_norm(tensors))

@@ -41,8 +41,6 @@ class ClipperCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.gradient_clip_val:
             raise ValueError("give the threshold to ClipperCallback, and no gradient_clip_val too")
-        if isinstance(trainer.strategy, DeepSpeedStrategy):
-            raise ValueError("DeepSpeed clips inside its own engine, where a Clipper cannot reach")
 
     def _add_adapters(self, trainer: Trainer, pl_module: LightningModule) -> None:
         wrapper = pl_module if trainer.model is None else trainer.model
@@ -53,6 +51,10 @@ class ClipperCallback(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._adapters = []
+        if isinstance(trainer.strategy, DeepSpeedStrategy):
+            from .deepspeed.clipping import clipper_in
+
+            self._adapters = [clipper_in(trainer.model, self._settings).adapter]
         self._add_adapters(trainer, pl_module)
         if self._saved and len(self._saved) != len(self._adapters):
             warnings.warn(
@@ -74,6 +76,8 @@ class ClipperCallback(Callback):
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
+        if isinstance(trainer.strategy, DeepSpeedStrategy):
+            return  # the engine calls the Clipper
         self._add_adapters(trainer, pl_module)  # a callback may have added an optimizer
         at = trainer.optimizers.index(optimizer)
         sharded = isinstance(trainer.strategy, FSDPStrategy | ModelParallelStrategy)
@@ -86,6 +90,15 @@ class ClipperCallback(Callback):
         if scaler is not None and pl_module.automatic_optimization and not self._ran_backward:
             return  # training_step returned None, so Lightning neither steps nor updates the scaler
         self.report = self._adapters[at].before_step(optimizer, scaler=scaler, step=step)
+        self._log(trainer, at, step)
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        is_engine = isinstance(trainer.strategy, DeepSpeedStrategy)
+        if is_engine and (report := self._adapters[0].report) is not self.report:
+            self.report = report
+            self._log(trainer, 0, trainer.model.global_steps - 1)  # type: ignore[operator, union-attr]
+
+    def _log(self, trainer: Trainer, at: int, step: int) -> None:
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if trainer.loggers and every and (step // len(self._adapters) + 1) % every == 0:
             metrics = self._adapters[at].take_metrics(f"grad{at or ''}/")

@@ -1,5 +1,6 @@
 """nanotron's `clip_grad_norm` on gradnorm: `install()`."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,9 +9,12 @@ from torch import Tensor
 
 from ..distributed.topology import Group
 from ..dropin import eager
-from .patching import replace
+from .patching import Integration, function_swaps
+
+integration = Integration("nanotron")
 
 
+@integration.counting
 def clip_grad_norm(
     mp_pg: Group,
     named_parameters: Iterable[tuple[str, Any]],
@@ -36,6 +40,12 @@ def clip_grad_norm(
     )
 
 
-def install() -> None:
-    """Replace nanotron's `clip_grad_norm`, also where already imported."""
-    replace("nanotron.optim.clip_grads", "nanotron.trainer", clip_grad_norm)
+def install() -> Counter[str]:
+    """Replace nanotron's `clip_grad_norm`, also where already imported.
+
+    Returns:
+        A live count of its calls.
+    """
+    return integration.install(
+        lambda: function_swaps("nanotron.optim.clip_grads", "nanotron.trainer", clip_grad_norm)
+    )

@@ -49,13 +49,12 @@ class _Callback(TrainerCallback):
             optimizer = optimizer.optimizer
         return optimizer
 
+    def _new_adapter(self, model: Any) -> Adapter:
+        wrapper = self._trainer.model_wrapped
+        return Adapter.of(model, self._optimizer(), wrapper=wrapper, settings=self._settings)
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._adapter = Adapter.of(
-            kwargs["model"],
-            self._optimizer(),
-            wrapper=self._trainer.model_wrapped,
-            settings=self._settings,
-        )
+        self._adapter = self._new_adapter(kwargs["model"])
         if saved := state.stateful_callbacks.get(_KEY):
             file = io.BytesIO(base64.b64decode(saved))
             self.clipper.load_state_dict(torch.load(file, weights_only=True), strict=False)
@@ -108,6 +107,22 @@ class _Callback(TrainerCallback):
         self._log(logs, *args, **kwargs)
 
 
+class _DeepSpeedCallback(_Callback):
+    """The engine clips and steps within the last backward pass, so the Trainer only looks on."""
+
+    def _new_adapter(self, model: Any) -> Adapter:
+        from .deepspeed.clipping import clipper_in
+
+        return clipper_in(self._trainer.model_wrapped, self._settings).adapter
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        return None
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Tensor:
+        assert self.report is not None
+        return self.report.total_norm
+
+
 def _warn_if_unused(max_grad_norm: float | None, policy: Policy) -> None:
     """The user may expect the policy to work below the Trainer's own threshold."""
     chosen = max_grad_norm and max_grad_norm not in (TrainingArguments.max_grad_norm, float("inf"))
@@ -134,8 +149,6 @@ def attach(
     Returns:
         The callback, whose `clipper` and `report` are set once training runs.
     """
-    if trainer.is_deepspeed_enabled:
-        raise ValueError("DeepSpeed clips inside its own engine, where a Clipper cannot reach")
     if trainer.accelerator.distributed_type == DistributedType.XLA:
         raise ValueError("on XLA the Trainer's own clip also averages the gradients; keep that")
     if any(isinstance(other, _Callback) for other in trainer.callback_handler.callbacks):
@@ -145,7 +158,9 @@ def attach(
     check_settings(settings)
     if max_norm is not None:
         _warn_if_unused(own, as_policy(max_norm))
-    callback = _Callback(trainer, settings)
+    callback = (_DeepSpeedCallback if trainer.is_deepspeed_enabled else _Callback)(
+        trainer, settings
+    )
     hooks = {name: getattr(callback, name) for name in ("_clip_grad_norm", "_get_grad_norm")}
     for name, hook in hooks.items():
         require_hook(trainer, name, hook)

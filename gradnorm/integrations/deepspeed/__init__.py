@@ -1,6 +1,7 @@
-"""DeepSpeed's `clip_grad_norm_` on gradnorm: `install()`. ZeRO's optimizers do not call it."""
+"""DeepSpeed on gradnorm: `install()` for its own clipping, and `attach(engine)` for a Clipper."""
 
 import math
+from collections import Counter
 from typing import Any
 
 import torch.distributed as dist
@@ -8,14 +9,20 @@ from deepspeed.runtime import utils
 from deepspeed.utils import groups
 from torch import Tensor
 
-from .. import arguments
-from ..arguments import Tensors
-from ..distributed.collectives import collective_device
-from ..dropin import eager
-from ..tensors import move
-from .patching import originals, replace
+from ... import arguments
+from ...arguments import Tensors
+from ...distributed.collectives import collective_device
+from ...dropin import eager
+from ...tensors import move
+from ..patching import Swap, function_swaps, originals
+from . import unsharded, zero
+from .clipping import attach
+from .common import integration
+
+__all__ = ["attach", "install"]
 
 
+@integration.counting
 def clip_grad_norm_(
     parameters: Tensors, max_norm: float, norm_type: float = 2, mpu: Any = None
 ) -> Tensor:
@@ -39,6 +46,18 @@ def clip_grad_norm_(
     return norm
 
 
-def install() -> None:
-    """Replace DeepSpeed's `clip_grad_norm_`, also where already imported."""
-    replace("deepspeed.runtime.utils", "deepspeed.runtime.engine", clip_grad_norm_)
+def _plan() -> list[Swap]:
+    plain = function_swaps(utils.__name__, "deepspeed.runtime.engine", clip_grad_norm_)
+    return [*plain, *zero.plan(), *unsharded.plan()]
+
+
+def install() -> Counter[str]:
+    """Replace the overflow check, the norm and the clip of every DeepSpeed optimizer.
+
+    That includes the optimizers that exist already. Loss scaling, skipped steps and
+    `get_global_grad_norm()` keep their meaning.
+
+    Returns:
+        A live count of the calls of each of DeepSpeed's functions that now runs on gradnorm.
+    """
+    return integration.install(_plan)

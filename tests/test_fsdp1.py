@@ -1,0 +1,109 @@
+"""FSDP1's own clip_grad_norm_ after install(), against the unsplit model in float64."""
+
+import copy
+import math
+import warnings
+
+import oracle
+import pytest
+import torch
+import torch.distributed as dist
+from cluster import collectives, grid, on
+from engines import batch, network
+from spy import installed, kernel_calls
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+
+import gradnorm
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+
+def wrapped(ranks, model, strategy, **settings):
+    place = torch.empty(0, device=ranks.device).device
+    if strategy == "mixed":  # one layer is whole on every rank
+        model.layers[0] = FullyShardedDataParallel(
+            model.layers[0],
+            sharding_strategy=ShardingStrategy.NO_SHARD,
+            device_id=place,
+            **settings,
+        )
+        return FullyShardedDataParallel(model, device_id=place, **settings)
+    if "HYBRID" in strategy:
+        settings["device_mesh"] = grid(ranks, "replicate", "shard")
+    return FullyShardedDataParallel(
+        model,
+        sharding_strategy=ShardingStrategy[strategy],
+        auto_wrap_policy=ModuleWrapPolicy([torch.nn.TransformerEncoderLayer]),
+        device_id=place,
+        **settings,
+    )
+
+
+@on(2, 4)
+@pytest.mark.parametrize("use_orig_params", [False, True])
+@pytest.mark.parametrize("strategy", [*ShardingStrategy.__members__, "mixed"])
+def test_trains_as_the_unsplit_model(ranks, strategy, use_orig_params):
+    single = network().to(ranks.device, torch.float64)
+    model = wrapped(ranks, copy.deepcopy(single), strategy, use_orig_params=use_orig_params)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step, (p, max_norm) in enumerate([(2, 0.5), (2, 100), (math.inf, 0.01), (1, 2)]):
+        batches = [batch(step, 0, rank).to(ranks.device) for rank in range(ranks.world)]
+        single.zero_grad()
+        losses = [single(tokens) for tokens in batches]
+        (sum(losses) / ranks.world).backward()
+        total = oracle.norm([q.grad for q in single.parameters()], p)
+        with torch.no_grad():
+            for parameter in single.parameters():
+                parameter -= 0.1 * oracle.coefficient(total, max_norm) * parameter.grad
+
+        optimizer.zero_grad()
+        loss = model(batches[ranks.rank])
+        loss.backward()
+        with installed() as calls, kernel_calls() as kernels, collectives() as seen:
+            norm = model.clip_grad_norm_(max_norm, p)
+        optimizer.step()
+        assert loss.item() == pytest.approx(losses[ranks.rank].item(), 1e-6)
+        assert norm.item() == pytest.approx(total, 1e-6)
+        assert calls.total() == 1 and len(seen) <= 1
+        assert kernels["measure"] == 1 or ranks.device == "cuda"
+    with FullyShardedDataParallel.summon_full_params(model):
+        torch.testing.assert_close(dict(model.named_parameters()), dict(single.named_parameters()))
+
+
+@on(2, nccl=False)
+def test_an_overflow_on_one_rank_and_what_stays_with_fsdp(ranks):
+    model = wrapped(ranks, network(), "FULL_SHARD")
+    model(batch(0, 0, ranks.rank)).backward()
+    with installed() as calls:
+        with pytest.raises(RuntimeError, match="root FSDP instance"):
+            model.layers[0].clip_grad_norm_(1)
+        assert model.clip_grad_norm_(-1) > 0 and not calls
+        if dist.get_rank() == 1:
+            next(model.parameters()).grad[0] = math.inf
+        assert model.clip_grad_norm_(1) == math.inf and calls == {"fsdp.clip_grad_norm_": 1}
+
+
+@on(2)
+@pytest.mark.parametrize("strategy", ["FULL_SHARD", "NO_SHARD", "mixed"])
+def test_a_clipper_names_the_parameters_inside_flat_ones(ranks, strategy):
+    single = network().to(ranks.device, torch.float64)
+    model = wrapped(ranks, copy.deepcopy(single), strategy)
+    optimizer, scaler = (
+        gradnorm.optim.AdamW(model.parameters(), 0),
+        torch.amp.GradScaler(ranks.device),
+    )
+    clipper = gradnorm.Clipper(model, gradnorm.policies.PerTensor(0.1), per_parameter=True)
+    batches = [batch(0, 0, rank).to(ranks.device) for rank in range(ranks.world)]
+    (sum(map(single, batches)) / ranks.world).backward()
+    norms = {name: oracle.norm([p.grad]) for name, p in single.named_parameters()}
+
+    scaler.scale(model(batches[ranks.rank])).backward()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert clipper.step(optimizer, scaler).norms() == pytest.approx(norms, 1e-6)
+    clipped = {name: norm * oracle.coefficient(norm, 0.1) for name, norm in norms.items()}
+    assert clipper.clip_().norms() == pytest.approx(clipped, 1e-6)
+    optimizer.zero_grad()
+    (math.nan * model(batches[ranks.rank])).backward()
+    assert clipper.step(optimizer).nonfinite()[0] == "embedding.weight"
