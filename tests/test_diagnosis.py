@@ -144,9 +144,9 @@ def test_a_spike_is_saved_at_once_and_so_is_the_nan_after_a_slow_blow_up(tmp_pat
 def test_saving_is_limited_in_rate_and_in_files(tmp_path, monkeypatch):
     writes, save = [], files.save
     monkeypatch.setattr(files, "save", lambda *both: (writes.append(both), save(*both)))
-    Run(history=32, history_dir=tmp_path).steps(([1] * 7 + [math.nan]) * 40)
+    Run(history=32, history_dir=tmp_path).steps(([1] * 4 + [math.nan]) * 64)
     assert 10 < len(writes) <= 2 * 320 // 16
-    assert len(saved(tmp_path)) == 10 and "history-7.pt" in saved(tmp_path)
+    assert len(saved(tmp_path)) == 10 and "history-4.pt" in saved(tmp_path)
 
 
 def test_a_folder_that_cannot_be_written_warns_once(tmp_path):
