@@ -111,24 +111,6 @@ def scaled_sum(
 
 
 @triton.jit
-def is_in_range(total: tl.tensor, IS_FP64: tl.constexpr) -> tl.tensor:
-    """Whether a plain sum of powers lost nothing to overflow or underflow."""
-    return (total >= (2.0**-900 if IS_FP64 else 2.0**-90)) & (total < INF)
-
-
-@triton.jit
-def norm_from_peak(
-    data: tl.tensor, count: tl.tensor, peak: tl.tensor, p: tl.tensor, ORDER: tl.constexpr
-) -> tl.tensor:
-    """The norm where a plain sum of powers will not do."""
-    norm = peak
-    if ORDER != PEAK:
-        if (norm > 0) & (norm < INF):
-            norm *= root(scaled_sum(data, count, norm, p, ORDER), p, ORDER)
-    return norm
-
-
-@triton.jit
 def norm_of(
     data: tl.tensor, count: tl.tensor, whole: tl.tensor, p: tl.tensor, ORDER: tl.constexpr
 ) -> tl.tensor:
@@ -136,21 +118,14 @@ def norm_of(
     total = tl.zeros([], tl.float64)
     if ORDER == L1 or ORDER == L2:
         total = scan(data, count, whole, ORDER)
-    if is_in_range(total, IS_FP64):
+    if (total >= (2.0**-900 if IS_FP64 else 2.0**-90)) & (total < INF):
         norm = root(total, p, ORDER)
     else:
-        norm = norm_from_peak(data, count, scan(data, count, whole, PEAK), p, ORDER)
+        norm = scan(data, count, whole, PEAK)
+        if ORDER != PEAK:
+            if (norm > 0) & (norm < INF):
+                norm *= root(scaled_sum(data, count, norm, p, ORDER), p, ORDER)
     return norm
-
-
-@triton.jit
-def store_norm(
-    shares: tl.tensor, chunk_norms: tl.tensor, index: tl.tensor, norm: tl.tensor, counts: tl.tensor
-) -> None:
-    # An uncounted chunk adds nothing to the total, but its NaN or inf still shows there.
-    tl.store(shares + index, tl.where(counts, norm, tl.where(norm < INF, 0.0, norm)))
-    if chunk_norms is not None:
-        tl.store(chunk_norms + index, norm)
 
 
 @triton.jit(do_not_specialize=["count", "chunks", "p_bits"])
@@ -177,7 +152,10 @@ def measure_kernel(
             norm = norm_of(pointer(address, F16), size // 2, whole, p, ORDER)
         else:
             norm = norm_of(pointer(address, F64), size // 8, whole, p, ORDER)
-        store_norm(shares, chunk_norms, index, norm, counts)
+        # An uncounted chunk adds nothing to the total, but its NaN or inf still shows there.
+        tl.store(shares + index, tl.where(counts, norm, tl.where(norm < INF, 0.0, norm)))
+        if chunk_norms is not None:
+            tl.store(chunk_norms + index, norm)
 
 
 @triton.jit(do_not_specialize=["chunks", "p_bits"])

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .measure import L1, L2, SLOW_TILE, is_in_range, magnitude, norm_from_peak, root, store_norm
+from .measure import L1, L2, PEAK, SLOW_TILE, magnitude, root, scaled_sum
 from .table import (
     BF16,
     F16,
@@ -82,10 +82,13 @@ def statistics_of(
     if magnitude(peak) >= 0x7FF0000000000000:  # inf; rare, so the chunk is read again
         tl.atomic_add(tally + NONFINITE, count_nonfinite(data, count).to(tl.int64), sem="relaxed")
     total = tl.sum(sums.to(tl.float64))
-    if is_in_range(total, SIZE == 8):
+    if (total >= (2.0**-900 if SIZE == 8 else 2.0**-90)) & (total < INF):  # as in measure.norm_of
         norm = root(total, p, ORDER)
     else:
-        norm = norm_from_peak(data, count, peak, p, ORDER)
+        norm = peak
+        if ORDER != PEAK:
+            if (norm > 0) & (norm < INF):
+                norm *= root(scaled_sum(data, count, norm, p, ORDER), p, ORDER)
     return norm
 
 
@@ -114,4 +117,6 @@ def statistics_kernel(
             norm = statistics_of(pointer(address, F16), size // 2, whole, p, tally, ORDER)
         else:
             norm = statistics_of(pointer(address, F64), size // 8, whole, p, tally, ORDER)
-        store_norm(shares, chunk_norms, index, norm, counts)
+        tl.store(shares + index, tl.where(counts, norm, tl.where(norm < INF, 0.0, norm)))
+        if chunk_norms is not None:
+            tl.store(chunk_norms + index, norm)
