@@ -48,15 +48,14 @@ __device__ __forceinline__ void store_first(char* data, const typename Format::R
   *reinterpret_cast<Word<Bytes>*>(data) = Word<Bytes>(pack.wide(0));
 }
 
-// Steps the chunk's bytes from `begin` to `end`, each thread `Count` elements at a time. It has
-// loads from four tensors in flight, so the loop needs no unrolling.
+// Each thread takes `Count` elements at a time. It has loads from four tensors in flight, so the
+// loop needs no unrolling.
 template <class Format, int Count>
-__device__ __forceinline__ void update_span(const UpdateChunk& chunk, int begin, int end,
-                                            DType weight_dtype,
-                                            const AdamW<typename Format::Real>& rule) {
+__device__ __forceinline__ void update_by(const UpdateChunk& chunk, DType weight_dtype,
+                                          const AdamW<typename Format::Real>& rule) {
   constexpr int kElements = Format::kElements, kBytes = Count * 16 / kElements;
 #pragma unroll 1
-  for (int at = begin + threadIdx.x * kBytes; at < end; at += kThreads * kBytes) {
+  for (int at = threadIdx.x * kBytes; at < chunk.bytes; at += kThreads * kBytes) {
     const Pack packs[] = {
         load_first<kBytes>(chunk.parameter + at), load_first<kBytes>(chunk.gradient + at),
         load_first<kBytes>(chunk.exp_avg + at), load_first<kBytes>(chunk.exp_avg_sq + at)};
@@ -92,10 +91,11 @@ __device__ __forceinline__ void update_chunk(const AdvancedRow& row, uint32_t in
   const bool aligned = is_aligned(chunk.parameter) && is_aligned(chunk.gradient) &&
                        is_aligned(chunk.exp_avg) && is_aligned(chunk.exp_avg_sq) &&
                        is_aligned(chunk.weight);
-  // A pack of fp64 would spill registers on sm_100, and one element is already half a pack.
-  const int in_packs = aligned && !std::is_same_v<Format, F64> ? chunk.bytes / 16 * 16 : 0;
-  update_span<Format, Format::kElements>(chunk, 0, in_packs, weight_dtype, rule);
-  update_span<Format, 1>(chunk, in_packs, chunk.bytes, weight_dtype, rule);
+  if (aligned && chunk.bytes % 16 == 0) {
+    update_by<Format, Format::kElements>(chunk, weight_dtype, rule);
+  } else {
+    update_by<Format, 1>(chunk, weight_dtype, rule);
+  }
 }
 
 // One block to a chunk. Unlike apply, this rarely has nothing to do, so its grid needs no bound.
