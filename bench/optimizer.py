@@ -128,9 +128,12 @@ def _race_list(settings: Settings, workload: str, shapes: Shapes, dtype: str) ->
     for peer, row in race(trials, device, 3 * settings.seconds).items():
         row |= footprint(trials[peer], device) if peer in (OURS, TORCH) else {}
         row |= {"bytes": size, "tensors": len(shapes)}
-        row["gb_s"] = traffic / row["wall_us"]["median"] / 1e3
-        if device.type == "cuda":  # the CPU's bandwidth is that of reading alone
-            row["share"] = row["gb_s"] / settings.bandwidth
+        for clock in "wall", "device":
+            if f"{clock}_us" in row:
+                speed = traffic / row[f"{clock}_us"]["median"] / 1e3
+                row[f"{clock}_gb_s"] = round(speed, 1)
+                if device.type == "cuda":  # the CPU's bandwidth is that of reading alone
+                    row[f"{clock}_share"] = round(speed / settings.bandwidth, 3)
         yield head | {"peer": peer} | row
 
 

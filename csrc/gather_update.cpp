@@ -119,7 +119,9 @@ struct Operands {
              other.lines_up_with(parameter);
     };
     if (!read_alike(gradients)) return false;
-    if (is_negative_view(PyList_GET_ITEM(gradients.ptr(), position))) return false;
+    for (const py::list* list : {&parameters, &gradients}) {
+      if (is_negative_view(PyList_GET_ITEM(list->ptr(), position))) return false;
+    }
     row.gradient = other.row.data;
     if (!read_alike(exp_avgs)) return false;
     row.exp_avg = other.row.data;

@@ -7,18 +7,18 @@ import math
 import os
 import sys
 
-import adamw_oracle
 import oracle
 import torch
 
 import gradnorm
 from gradnorm.backends import BACKENDS
-from gradnorm.backends.base import Action, Write
+from gradnorm.backends.base import Action, Settings, Write
 from gradnorm.stages.apply import apply
 from gradnorm.stages.fingerprint import fingerprints
 from gradnorm.stages.gather import gather
 from gradnorm.stages.measure import measure
 from gradnorm.stages.statistics import measure_with_statistics
+from gradnorm.stages.update import Operands, plan, update
 
 device, backend = sys.argv[1:]
 if (device, backend) == ("cpu", "cuda"):
@@ -60,18 +60,22 @@ for hosts, tensors, orders in (
         apply(gathered, Write(*write))
     assert gradnorm.get_total_norm(tensors, "inf", backend=backend) == 2**-9
 
-# Pairs of an fp32 master and a half-precision weight come from the fp16 edges.
-weights = torch.nn.ParameterList(placed(*edge) for edge in edges if edge[0].dtype is torch.float16)
-masters = gradnorm.MasterGrads(weights)
-sum(weight.float().square().sum() for weight in weights).backward()
-others = [edge for edge in edges if edge[0].dtype is not torch.float16]
-others += [(row, 0) for row in many[: len(many) // 2]]
-parameters = [torch.nn.Parameter(placed(*edge)) for edge in others]
-for parameter, (tensor, offset) in zip(parameters, others):
-    parameter.grad = placed(torch.randn_like(tensor), offset)
+# Without an Optimizer, whose import of torch.compile is slow under a sanitizer.
+cases = [edge for edge in edges if edge[0].dtype is not torch.float16]
+cases += [(row, 0) for row in many[: len(many) // 2]]
+columns = [[placed(tensor.abs() + 1, offset) for tensor, offset in cases] for _ in range(4)]
+weights = [
+    placed(tensor.to(oracle.DTYPES[at % 2]), offset) if tensor.dtype is torch.float32 else None
+    for at, (tensor, offset) in enumerate(cases)
+]
+steps = [placed(torch.zeros(1)) for _ in cases]
 os.environ["GRADNORM_BACKEND"] = backend
-optimizer = gradnorm.optim.AdamW([*masters.parameters(), *parameters])
-with adamw_oracle.one_step(optimizer):
-    optimizer.step()
-assert all(map(torch.equal, weights, (master.half() for master in masters.parameters())))
+planned = plan(Operands(*columns, steps, weights, list(range(len(cases)))))
+assert not planned.fallback
+factors = placed(torch.ones(len(cases), dtype=torch.float64))
+# With no averaging, the direction is 1 everywhere.
+update(planned, Settings(0.5, 0.0, 0.0, 0.0, 0.0, False, factors, placed(torch.tensor([False]))[0]))
+for (tensor, _), parameter, weight, step in zip(cases, columns[0], weights, steps):
+    torch.testing.assert_close(parameter.cpu(), tensor.abs() + 1 - 0.5)
+    assert step == 1 and (weight is None or torch.equal(weight, parameter.to(weight.dtype)))
 print("exercised")

@@ -210,6 +210,7 @@ def test_what_no_kernel_takes(device):
         (nn.Parameter(randn(300, 500)[:, ::2]), randn(300, 250)),
         (nn.Parameter(randn(4, 3)), randn(3).expand(4, 3)),
         (nn.Parameter(randn()), torch.complex(randn(), randn()).conj().imag),
+        (nn.Parameter(torch.complex(randn(), randn()).conj().imag), randn()),
         (nn.Parameter(randn(5).as_subclass(Tagged)), randn(5)),
         (nn.Parameter(randn(5).bfloat16()), randn(5)),
         (nn.Parameter(randn(5)), randn(5)),
