@@ -1,7 +1,10 @@
 """The join and decide kernels on every backend, and what they save the host."""
 
 import math
-from contextlib import contextmanager
+import subprocess
+import sys
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import oracle
 import pytest
@@ -172,3 +175,57 @@ def test_launches(device, monkeypatch):
     assert launches() == 4
     next(two_ranks(monkeypatch))
     assert launches() == 5  # and NCCL's
+
+
+ANOTHER_RANK_FAILED = """
+import sys, torch
+from gradnorm.backends import BACKENDS, structs
+from gradnorm.distributed import wire
+if sys.argv[1] == "shim":
+    import shim
+    kernels = shim.kernels()
+else:
+    kernels = BACKENDS[sys.argv[1]]
+buffer = torch.empty(wire.COMMON_SIZE, dtype=torch.float64, device=sys.argv[2])
+for failed in (False, True):
+    fields = wire.wire_for(2.0), buffer.data_ptr()
+    pack = structs.PackArguments(*fields, len(buffer), rank_code=1.0, failed=failed)
+    kernels.launch("pack", pack, buffer.device)
+    kernels.launch("unpack", structs.UnpackArguments(*fields), buffer.device)
+    print(buffer[0].item(), flush=True)
+"""
+
+
+@pytest.mark.parametrize(
+    ("backend", "place"),
+    [
+        pytest.param("shim", "cpu", marks=pytest.mark.nvcc),
+        *(pytest.param(name, "cuda:0", marks=pytest.mark.gpu) for name in ("cuda", "triton")),
+    ],
+)
+def test_the_kernel_stops_a_rank_whose_host_does_not_read_the_header(backend, place, request):
+    command = [sys.executable, "-c", "import sys; sys.path.append('.')" + ANOTHER_RANK_FAILED]
+    done = subprocess.run(
+        [*command, backend, place], cwd=request.path.parent, capture_output=True, text=True
+    )
+    assert done.returncode and done.stdout.split()[0] == "0.0" and "1.0" not in done.stdout.split()
+    assert "failed on another rank" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("cell", [None, 0, 4, 5, 7, 10])
+@pytest.mark.parametrize("target", ["triton-interpreter"])
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a failed assertion would end the process")
+def test_triton_judges_the_header_as_the_host_does(device, cell, monkeypatch):
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    options = replace(builder.options, debug=True, sanitize_overflow=False)
+    monkeypatch.setattr(builder, "options", options)  # the interpreter ignores a launch's options
+    monkeypatch.setattr(wires, "rank_code", lambda: 1.0)
+    terms, place = join.Terms(wires.wire_for(2.0), wires.COMMON_SIZE), place_on(device)
+    buffer = 3 * join._packed(place, terms)  # three ranks that agree
+    if cell is not None:
+        buffer[cell] += 1
+    assert (join.read_header(buffer).status == join.Status.OK) == (cell is None)
+    arguments = structs.UnpackArguments(terms.wire, buffer.data_ptr())
+    with nullcontext() if cell is None else pytest.raises(Exception, match="another rank"):
+        place.kernels.launch("unpack", arguments, device)

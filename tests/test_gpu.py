@@ -13,7 +13,7 @@ from oracle import assert_norm, assert_scaled, copies, holding, randn
 import gradnorm
 from gradnorm import clip_grad_norm_
 from gradnorm.backends import BACKENDS, kernels_for
-from gradnorm.policies import AdaGC, AutoClip, ClipMeter, SkipSpikes, ZClip
+from gradnorm.policies import AdaGC, AutoClip, ClipMeter, PerGroup, PerTensor, SkipSpikes, ZClip
 
 pytestmark = pytest.mark.gpu
 
@@ -146,6 +146,11 @@ def test_falling_to_torch_warns_once(monkeypatch):
 
 
 POLICIES = [1.0, ClipMeter(), ZClip(warmup_steps=2), AutoClip(), SkipSpikes(AdaGC(warmup_steps=2))]
+POLICIES += [
+    PerTensor(1.0),
+    PerGroup({"[0b]*": 0.5}),
+    PerGroup({"[0b]*": ZClip(warmup_steps=2)}, AdaGC()),
+]
 
 
 @pytest.mark.parametrize("policy", POLICIES, ids=lambda policy: type(policy).__name__)
@@ -179,3 +184,29 @@ def test_a_captured_clipper_carries_its_state(device, policy):
         assert torch.equal(report.coefficient, eager.clip_().coefficient)
         assert all(map(oracle.same_bits, gradients, twins))
     assert captured.skipped_steps == 1
+
+
+def test_a_graph_reads_a_tensor_threshold_and_refuses_a_schedule(device):
+    gradients, limit = oracle.worked_example(device), torch.tensor(99.0, device=device)
+    live = gradnorm.Clipper(holding(*gradients), PerGroup({"0": limit}, "inf"))
+    scheduled = gradnorm.Clipper(holding(*gradients), lambda step: 99)
+    live.clip_()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        report = live.clip_()
+        with pytest.raises(RuntimeError, match="one value of this schedule"):
+            scheduled.clip_()
+    limit.fill_(2.5)
+    graph.replay()
+    assert report.coefficient.tolist() == pytest.approx([0.5, 1])
+
+
+def test_a_clipper_with_a_loss_scale_takes_four_launches(device):
+    clipper, scale = (
+        gradnorm.Clipper(holding(*mixed(100, device)[2::3])),
+        torch.ones((), device=device),
+    )
+    clipper.clip_(scale)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        clipper.clip_(scale)
+        torch.cuda.synchronize()
+    assert len([event for event in profile.events() if event.device_type.name == "CUDA"]) == 4
