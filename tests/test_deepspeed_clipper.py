@@ -223,15 +223,17 @@ def test_lightning_on_zero_2(ranks):
 
     class OnTheCpu(DeepSpeedStrategy):
         setup_environment = DDPStrategy.setup_environment
+        setup_distributed = DDPStrategy.setup_distributed
 
     def run(module, *callbacks, max_norm=0):
-        config = config_of(Setup(2), max_norm) | {"gradient_accumulation_steps": 1}
+        config = config_of(Setup(2), max_norm)
+        del config["gradient_accumulation_steps"]  # Lightning sets it
         with launched():
             environment = LightningEnvironment()
             strategy = OnTheCpu(
                 config=config, cluster_environment=environment, process_group_backend="gloo"
             )
-            with mock.patch.object(OnTheCpu, "root_device", torch.device("cpu")):
+            with mock.patch.object(OnTheCpu, "root_device", torch.device("cpu", 0)):
                 fit(module, *callbacks, strategy=strategy, devices=2, use_distributed_sampler=False)
         return module.losses
 

@@ -88,6 +88,9 @@ def test_trains_to_the_same_weights_and_counts_the_same_zeros(ranks):
         model = network().to(ranks.device)
         for parameter in model.layers[0].parameters():
             parameter.tensor_model_parallel = True
+        for layer in model.layers:
+            # The keys' bias has a gradient of rounding errors, which are zero only by chance.
+            layer.self_attn.in_proj_bias.register_hook(lambda g: g * (g.abs() > 1e-6))
         model.embedding.weight.shared = ranks.rank == 1
         model.norm.bias.gtp_pad_zeros = 2
         config = OptimizerConfig(clip_grad=0.5, log_num_zeros_in_grad=True)
@@ -107,5 +110,6 @@ def test_trains_to_the_same_weights_and_counts_the_same_zeros(ranks):
             ours = train()
     parallel_state.destroy_model_parallel()
     assert min(figures) > 0.5 and list(calls.values()) == [4, 4, 4]
-    assert ours[0][1::2] == figures[1::2] and ours[0] == pytest.approx(figures, 1e-6)
+    assert ours[0][1::2] == figures[1::2], (ours[0], figures)
+    assert ours[0] == pytest.approx(figures, 1e-6), (ours[0], figures)
     torch.testing.assert_close(ours[1], weights)

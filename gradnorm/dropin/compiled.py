@@ -50,11 +50,10 @@ def clip_norm(
         "backend": backend,
     }
     if of_parameters:
-        tensors = _gradients(given)
-        if tensors:
-            return ops.clip_op(tensors, limit=_as_tensor(max_norm), **settings)
-    else:
-        tensors = [t.detach() if t.requires_grad else t for t in _listed(given) if t is not None]
+        gradients = _gradients(given)
+        clip = ops.clip_op if gradients else ops.kept_clip_op
+        return clip(gradients, limit=_as_tensor(max_norm), **settings)
+    tensors = [t.detach() if t.requires_grad else t for t in _listed(given) if t is not None]
     op = ops.kept_norm_op if error_if_nonfinite or ranks is not None else ops.norm_op
     return op(tensors, dtype=dtype, **settings)
 

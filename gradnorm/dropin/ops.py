@@ -72,8 +72,7 @@ kept_norm_op = custom_op("gradnorm::get_total_norm_kept", _total_norm, mutates_a
 kept_norm_op.register_effect(EffectType.ORDERED)
 
 
-@custom_op("gradnorm::clip_grad_norm_", mutates_args=["tensors"])
-def clip_op(
+def _clip(
     tensors: list[Tensor],
     layout: str,
     limit: Tensor,
@@ -91,6 +90,12 @@ def clip_op(
         group=group,
         backend=backend,
     )
+
+
+clip_op = custom_op("gradnorm::clip_grad_norm_", _clip, mutates_args=["tensors"])
+# For a rank without gradients, where no write would keep the op in the graph.
+kept_clip_op = custom_op("gradnorm::clip_grad_norm_kept", _clip, mutates_args=())
+kept_clip_op.register_effect(EffectType.ORDERED)
 
 
 @custom_op("gradnorm::clip_grads_with_norm_", mutates_args=["tensors"])
@@ -111,4 +116,5 @@ def clamp_op(tensors: list[Tensor], layout: str, limit: Tensor, backend: str | N
 
 for _op in (norm_op, kept_norm_op):
     _op.register_fake(lambda tensors, *rest: _empty_norm(tensors, dtype=rest[-1]))
-clip_op.register_fake(lambda tensors, *_: _empty_norm(tensors))
+for _op in (clip_op, kept_clip_op):
+    _op.register_fake(lambda tensors, *_: _empty_norm(tensors))
