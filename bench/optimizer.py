@@ -17,7 +17,7 @@ from gradnorm.cli.transformer import Transformer
 
 from .clipping import Settings
 from .peers import OURS, TORCH
-from .timing import Call, Row, footprint, plain, race
+from .timing import Call, Row, Trial, footprint, plain, race
 from .workloads import DTYPES, MODELS, Shapes, fits, llama3, shard, size_of, uniform
 
 MASTERS = "fp32 masters of bf16"
@@ -96,7 +96,7 @@ def _race_list(settings: Settings, workload: str, shapes: Shapes, dtype: str) ->
     optimizer = gradnorm.optim.AdamW(ours.parameters, _LR)
     fused = torch.optim.AdamW(theirs.parameters, _LR, fused=True)
     our_step = partial(gradnorm.Clipper(ours.source, _MAX_NORM).step, optimizer)
-    trials = {
+    trials: dict[str, Trial] = {
         OURS: partial(_trial, ours, our_step),
         TORCH: partial(_trial, theirs, partial(_clip_then, fused, theirs.parameters)),
     }

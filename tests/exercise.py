@@ -11,11 +11,12 @@ import oracle
 import torch
 
 import gradnorm
-from gradnorm.backends import BACKENDS
+from gradnorm.backends import BACKENDS, structs
 from gradnorm.backends.base import Action, Settings, Write
+from gradnorm.distributed import wire as wires
 from gradnorm.stages.apply import apply
 from gradnorm.stages.fingerprint import fingerprints
-from gradnorm.stages.gather import gather
+from gradnorm.stages.gather import gather, place_on
 from gradnorm.stages.measure import measure
 from gradnorm.stages.statistics import measure_with_statistics
 from gradnorm.stages.update import Operands, plan, update
@@ -78,4 +79,21 @@ update(planned, Settings(0.5, 0.0, 0.0, 0.0, 0.0, False, factors, placed(torch.t
 for (tensor, _), parameter, weight, step in zip(cases, columns[0], weights, steps):
     torch.testing.assert_close(parameter.cpu(), tensor.abs() + 1 - 0.5)
     assert step == 1 and (weight is None or torch.equal(weight, parameter.to(weight.dtype)))
+# Decide, with more names than a block has threads, and then pack and unpack.
+memory = torch.arange(1.0, 301, device=device)
+groups = gradnorm.policies.PerGroup({"*7": gradnorm.policies.AdaGC()}, gradnorm.policies.ZClip())
+for policy in (1.0, groups):
+    clipper = gradnorm.Clipper(oracle.holding(*memory), policy, history=2)
+    for _ in range(3):
+        expected = oracle.norm([memory]) / 2
+        oracle.assert_norm(clipper.clip_(placed(torch.tensor([2.0]))).total_norm, expected)
+wire, place = wires.wire_for(3.0, names=len(memory), per_name=True), place_on(memory.device)
+norms, sources = memory.double(), torch.arange(1, 600, 2, dtype=torch.int32, device=device)
+buffer, total = norms.new_empty(wires.size_of(wire)), memory.new_empty(1)
+given = {"total": norms.data_ptr(), "norms": norms.data_ptr(), "sources": sources.data_ptr()}
+pack = structs.PackArguments(wire, buffer.data_ptr(), len(buffer), **given)
+place.kernels.launch("pack", pack, place.device)
+unpack = structs.UnpackArguments(wire, buffer.data_ptr(), norms.data_ptr(), total.data_ptr())
+place.kernels.launch("unpack", unpack, place.device)
+oracle.assert_norm(total, memory[0].item())
 print("exercised")

@@ -259,3 +259,37 @@ def test_distilgpt2_reaches_the_same_losses():
     assert stock[-1] < stock[0] - 0.5
     with nothing_but_measure():
         assert losses(ours=True) == pytest.approx(stock, 1e-4)
+
+
+def test_code_between_the_clip_and_a_trainers_step_sees_clipped_gradients(tmp_path):
+    from test_lightning import Module, fit
+    from test_transformers import trainer
+    from transformers import TrainerCallback
+
+    from gradnorm.integrations.lightning import ClipperCallback
+    from gradnorm.integrations.transformers import attach
+
+    seen = []
+
+    def look(model):
+        seen.append(oracle.norm(parameter.grad for parameter in model.parameters()))
+
+    class Looking(Module):
+        def on_before_optimizer_step(self, optimizer):
+            look(self)
+
+    class LookingCallback(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            look(model)
+
+    module, made = Looking(), trainer(tmp_path, max_steps=1, max_grad_norm=0.1)
+    module.configure_optimizers = lambda: AdamW(module.parameters())
+    fit(module, ClipperCallback(0.1), max_steps=1)
+    made.optimizer = AdamW(made.model.parameters())
+    made.add_callback(LookingCallback())
+    attach(made)
+    made.train()
+    oracle.loss_of(model := oracle.net()).backward()
+    gradnorm.Clipper(model, 0.1).before_step(AdamW(model.parameters()))
+    look(model)
+    assert seen == pytest.approx([0.1] * 3, 1e-5)

@@ -341,3 +341,12 @@ def test_step_counts_a_new_parameter_that_is_not_stepped_as_a_fresh_clipper_woul
     clipper.step(optimizer)
     loss_of(model.append(net())[1], (0.0, 12.0)).backward()
     assert clipper.step(optimizer).total_norm == 13
+
+
+def test_a_flat_buffer_that_is_covered_in_part_warns():
+    model, flat = net(), nn.ParameterList([torch.zeros(3)])
+    flat[0].grad = torch.tensor([3.0, 4.0, 12.0])
+    model.weight.grad = flat[0].grad[:2].view(1, 2)
+    with pytest.warns(UserWarning, match="not counted or clipped"):
+        Clipper(model).step(optim.SGD(flat.parameters(), 1))
+    assert_weights(flat, [*CLIPPED, -12])

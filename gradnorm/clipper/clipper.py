@@ -248,9 +248,7 @@ class Clipper:
         Returns:
             What was found and done.
         """
-        clipped = self._engine.clip_for(optimizer, scaler)
-        self._engine.watch.look(may_sync=hand_over(clipped))
-        return clipped.report
+        return before_trainers_step(self, optimizer, scaler=scaler, may_fold=False)
 
     def explain(self) -> Finding | None:
         """Find the latest trouble in the history. It waits for the device, but for no other rank.
@@ -296,7 +294,7 @@ class Clipper:
             A copy of the policy's state and of the counts of steps and skips, the same on every
             rank.
         """
-        return as_state_dict(self._engine.saved())
+        return as_state_dict(self._engine.to_save())
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Resume. Damaged or foreign state gets a ValueError that says why, and changes nothing.
@@ -332,6 +330,15 @@ class Clipper:
         self.load_state_dict(
             self.state_dict() | {"state": state["_state"], "skips": skips["counts"]}
         )
+
+
+def before_trainers_step(
+    clipper: Clipper, optimizer: Optimizer, *, scaler: GradScaler | None, may_fold: bool
+) -> Report:
+    """`may_fold` leaves the clip to gradnorm's AdamW, so nothing may use the gradients first."""
+    clipped = clipper._engine.clip_for(optimizer, scaler, may_fold=may_fold)
+    clipper._engine.watch.look(may_sync=hand_over(clipped))
+    return clipped.report
 
 
 def decide_without_writing(clipper: Clipper, loss_scale: Number) -> tuple[Report, Write]:

@@ -432,7 +432,7 @@ class Engine:
         if state.shape == self._state.bytes.shape:
             self._state.bytes.copy_(state)
 
-    def saved(self) -> saved.Saved:
+    def to_save(self) -> saved.Saved:
         policy, names = self.policy(), self.parameters.names.all
         fields = fields_of(policy, names)
         by_name = any(field.name_dim is not None for field in fields.values())
@@ -447,7 +447,7 @@ class Engine:
 
     def load(self, state_dict: Mapping[str, Any], *, strict: bool) -> list[str]:
         """Returns, in words, what was left out."""
-        found, own = saved.parse(state_dict), self.saved()
+        found, own = saved.parse(state_dict), self.to_save()
         if not own.names:  # version 1 lists them for any per-parameter policy
             found = found._replace(names=[])
         fields = fields_of(self.policy(), self.parameters.names.all)

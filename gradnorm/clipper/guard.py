@@ -65,6 +65,10 @@ def _applies_factors(optimizer: Any) -> bool:
     return ours is not None and inspect.unwrap(kinds[0].step) is inspect.unwrap(ours.step)
 
 
+def _elements(gradients: list[Any]) -> int:
+    return sum(gradient.numel() for gradient in gradients if isinstance(gradient, Tensor))
+
+
 def _all_none(gradients: list[Any], slots: Sequence[int]) -> bool:
     return all(map(is_, map(gradients.__getitem__, slots), repeat(None)))
 
@@ -169,7 +173,9 @@ class Guard:
             )
         if not stepped and self._known and (unclipped or not self._grad_of):
             self._require_shared_memory(gradients, others)
-        elif unclipped and "subset" not in warned:
+            if _elements(others) <= _elements(gradients):
+                return others
+        if unclipped and "subset" not in warned:
             warned.add("subset")
             warnings.warn(
                 f"the optimizer steps {len(unclipped)} parameters that the Clipper was not given, "

@@ -8,10 +8,15 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from ..clipper import Clipper
+from ..clipper.clipper import Clipper, before_trainers_step
 from ..clipper.report import Report, describe_skip, summary_of
 from ..clipper.settings import Settings
 from ..clipper.sources import Stepped
+
+
+def overrides(item: object, base: type, hook: str) -> bool:
+    """Whether `item` does something in a trainer's hook, which in `base` is empty."""
+    return getattr(getattr(item, hook, None), "__func__", None) is not getattr(base, hook)
 
 
 def check_settings(settings: dict[str, Any]) -> None:
@@ -57,10 +62,16 @@ class Adapter:
         stepped = Stepped(model, optimizer, wrapper=wrapper)
         return Adapter(Clipper(stepped, **settings), stepped)
 
-    def before_step(self, optimizer: Optimizer, *, scaler: GradScaler | None, step: int) -> Report:
+    def before_step(
+        self, optimizer: Optimizer, *, scaler: GradScaler | None, step: int, hooks_follow: bool
+    ) -> Report:
+        """`hooks_follow` says whether a user's code may see the gradients before the step."""
         if self._stepped:
             self._stepped.optimizer = optimizer  # the trainer may have replaced it
-        return self.note(self.clipper.before_step(optimizer, scaler), step)
+        report = before_trainers_step(
+            self.clipper, optimizer, scaler=scaler, may_fold=not hooks_follow
+        )
+        return self.note(report, step)
 
     def note(self, report: Report, step: int) -> Report:
         """Count a step for the next log, and warn if it was skipped."""

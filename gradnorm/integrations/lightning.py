@@ -11,7 +11,7 @@ from ..arguments import Threshold
 from ..clipper import Clipper, Report
 from ..policies import Policy
 from ..tensors import stepped_parameters
-from .adapter import Adapter, check_settings
+from .adapter import Adapter, check_settings, overrides
 
 
 class ClipperCallback(Callback):
@@ -89,14 +89,24 @@ class ClipperCallback(Callback):
         scaler, step = getattr(trainer.precision_plugin, "scaler", None), trainer.global_step
         if scaler is not None and pl_module.automatic_optimization and not self._ran_backward:
             return  # training_step returned None, so Lightning neither steps nor updates the scaler
-        self.report = self._adapters[at].before_step(optimizer, scaler=scaler, step=step)
+        others = (each for each in trainer.callbacks if each is not self)  # type: ignore[attr-defined]
+        hooks_follow = any(
+            overrides(each, Callback, "on_before_optimizer_step") for each in others
+        ) or any(
+            overrides(pl_module, LightningModule, hook)
+            for hook in ("on_before_optimizer_step", "configure_gradient_clipping")
+        )
+        self.report = self._adapters[at].before_step(
+            optimizer, scaler=scaler, step=step, hooks_follow=hooks_follow
+        )
         self._log(trainer, at, step)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         is_engine = isinstance(trainer.strategy, DeepSpeedStrategy)
         if is_engine and (report := self._adapters[0].report) is not self.report:
             self.report = report
-            self._log(trainer, 0, trainer.model.global_steps - 1)  # type: ignore[operator, union-attr]
+            engine: Any = trainer.model
+            self._log(trainer, 0, engine.global_steps - 1)
 
     def _log(self, trainer: Trainer, at: int, step: int) -> None:
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]

@@ -19,7 +19,7 @@ from ..policies import Policy
 from ..policies.base import Fixed, as_policy
 from ..policies.tree import describe, thresholds_in
 from ..tensors import stepped_parameters
-from .adapter import Adapter, check_settings
+from .adapter import Adapter, check_settings, overrides
 from .patching import require_hook
 
 _KEY = "gradnorm.Clipper"  # in trainer_state.json
@@ -94,7 +94,13 @@ class _Callback(TrainerCallback):
         assert self._adapter is not None
         scaler, step = self._trainer.accelerator.scaler, self._trainer.state.global_step + 1
         optimizer = self._optimizer()
-        report = self._adapter.before_step(optimizer, scaler=scaler, step=step)
+        hooks_follow = any(
+            overrides(callback, TrainerCallback, "on_pre_optimizer_step")
+            for callback in self._trainer.callback_handler.callbacks
+        )
+        report = self._adapter.before_step(
+            optimizer, scaler=scaler, step=step, hooks_follow=hooks_follow
+        )
         self._clipped = tuple(_C.gradients_of(stepped_parameters([optimizer])))
         if self._hook:
             self._hook.remove()
