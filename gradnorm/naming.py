@@ -10,6 +10,7 @@ _ONLY_WRAPPERS = re.compile(
     r"|_original_module|base_model\.model|base_layer)\."
 )
 _DDP = re.compile(r"(?<![^.])module\.")  # which a model may also call a module of its own
+_FLAT = "_flat_param"
 
 
 def spellings(name: str) -> tuple[str, ...]:
@@ -28,3 +29,23 @@ def positions_in(old: Sequence[str], new: Sequence[str]) -> list[int | None]:
         at = {name[level]: i for i, name in enumerate(olds) if repeats[name[level]] == 1}
         best = [at.get(name[level]) if found is None else found for name, found in zip(news, best)]
     return best
+
+
+def flat_holders(old: Sequence[str], new: Sequence[str]) -> list[int] | None:
+    """For each new name, the position of the same old one, or of the flat parameter that holds it.
+
+    None unless FSDP1's flat parameters account for every difference between the two lists.
+    """
+    same = positions_in(old, new)
+    paths = {
+        spellings(name)[-1].removesuffix(_FLAT): at
+        for at, name in enumerate(old)
+        if name.rpartition(".")[2] == _FLAT and at not in same
+    }
+    holders = []
+    for name, at in zip(new, same):
+        around = [path for path in paths if spellings(name)[-1].startswith(path)]
+        if at is None and not around:
+            return None
+        holders.append(paths[max(around, key=len)] if at is None else at)
+    return holders if paths and len(set(holders)) == len(old) else None

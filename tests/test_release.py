@@ -6,7 +6,8 @@ import pytest
 import test_lightning
 import test_transformers
 import torch
-from release import FILES, POLICIES, coefficients, network, signatures, train
+from cluster import on
+from release import FILES, POLICIES, coefficients, flattened_network, network, signatures, train
 
 from gradnorm import Clipper, MasterGrads
 from gradnorm.integrations.lightning import ClipperCallback
@@ -108,3 +109,20 @@ def test_per_parameter_state_that_was_saved_under_a_wrapper():
     clipper = Clipper(model := network(), POLICIES["AdaGC"])
     clipper.load_state_dict(torch.load(FILES / "wrapped.pt", weights_only=True))
     assert_resumes(clipper, model, "AdaGC")
+
+
+@on(2, nccl=False)
+def test_per_parameter_state_of_flat_parameters_goes_to_those_inside(ranks):
+    saved = torch.load(FILES / "flat.pt", weights_only=True)
+    outer, inner = saved["state"]["gamma"].tolist()
+    clipper = Clipper(flattened_network(), POLICIES["AdaGC"])
+    clipper.load_state_dict(saved)
+    loaded = clipper.state_dict()
+    assert dict(zip(loaded["names"], loaded["state"]["gamma"].tolist())) == {
+        f"{layer}.{kind}": inner if layer == 1 else outer
+        for layer in range(3)
+        for kind in ("weight", "bias")
+    }
+    assert outer != inner and loaded["state"]["steps"] == 5 and clipper.skipped_steps == 1
+    with pytest.raises(ValueError, match="'names' has"):  # the inner one holds nothing here
+        Clipper(network(), POLICIES["AdaGC"]).load_state_dict(saved)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import checkpoint
 from ..backends.structs import Counters
-from ..naming import positions_in
+from ..naming import flat_holders, positions_in
 from ..policies.base import State
 from ..policies.state import Field, carry_over
 from ..policies.windowed import SPIKE_WINDOW
@@ -113,10 +113,30 @@ def _require_same(saved: Saved, own: Saved) -> None:
         raise _refusal(problem)
 
 
+def _unflattened(saved: Saved, names: Sequence[str], fields: dict[str, Field]) -> Saved:
+    """Version 1 has an entry for each flat parameter of FSDP1. Each parameter inside gets a copy.
+
+    A flat parameter's norm is at least that of any part, so a learnt threshold starts too high and
+    comes down, and never clips a sound gradient.
+    """
+    holders = flat_holders(saved.names, names)
+    if holders is None:
+        return saved
+    state = dict(saved.state)
+    for key, field in fields.items():
+        dim = field.name_dim
+        if dim is not None and key in state and state[key].shape[dim:][:1] == (len(saved.names),):
+            state[key] = state[key].index_select(
+                dim, torch.tensor(holders, device=state[key].device)
+            )
+    return saved._replace(names=names, state=state)
+
+
 def fitted(
     saved: Saved, own: Saved, fields: dict[str, Field], *, strict: bool
 ) -> tuple[State, list[str]]:
     """The state to load into a Clipper that now has `own`, and in words what was left out."""
+    saved = _unflattened(saved, own.names, fields)
     if strict:
         _require_same(saved, own)
     same_order = saved.norm_type in (None, own.norm_type)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 import gradnorm
 from gradnorm import policies
@@ -61,6 +62,13 @@ def network(dtype=torch.float64):
     model = nn.Linear(2, 1, dtype=dtype)
     nn.init.constant_(model.weight, 0.5), nn.init.constant_(model.bias, 0.25)
     return model
+
+
+def flattened_network():
+    """FSDP1 makes one flat parameter of layer 1, and another of the rest."""
+    layers = [nn.Linear(2, 2, dtype=torch.float64) for _ in range(3)]
+    layers[1] = FullyShardedDataParallel(layers[1], device_id=torch.device("cpu"))
+    return FullyShardedDataParallel(nn.Sequential(*layers), device_id=torch.device("cpu"))
 
 
 def coefficients(clipper, model, steps):

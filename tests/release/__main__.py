@@ -5,13 +5,14 @@ from pathlib import Path
 import test_lightning
 import test_transformers
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import gradnorm
 from gradnorm.integrations.lightning import ClipperCallback
 from gradnorm.integrations.transformers import attach
 
-from . import FILES, POLICIES, coefficients, network, signatures, train
+from . import FILES, POLICIES, coefficients, flattened_network, network, signatures, train
 
 FILES.mkdir()
 lines = [f"{json.dumps(path)}: {json.dumps(value)}" for path, value in signatures().items()]
@@ -28,6 +29,13 @@ wrapper = nn.ModuleDict({"module": (model := network())})  # DDP gives the same 
 clipper = gradnorm.Clipper(wrapper, POLICIES["AdaGC"])
 coefficients(clipper, model, range(6))
 torch.save(clipper.state_dict(), FILES / "wrapped.pt")
+
+with tempfile.TemporaryDirectory() as folder:
+    dist.init_process_group("gloo", f"file://{folder}/store", world_size=1, rank=0)
+    clipper = gradnorm.Clipper(model := flattened_network(), POLICIES["AdaGC"])
+    coefficients(clipper, model, range(6))
+    torch.save(clipper.state_dict(), FILES / "flat.pt")
+    dist.destroy_process_group()
 
 model = network()
 model.clipper = gradnorm.Clipper(model, POLICIES["SkipSpikes"], per_parameter=True)
