@@ -15,8 +15,8 @@ LANES = tl.constexpr(256)
 FAILED, HAS_FP64, HAS_ANY, SUM_RANKS, MAX_RANKS, ABSENT = (tl.constexpr(at) for at in range(6))
 SIGNATURE, HEADER_SIZE = tl.constexpr(7), tl.constexpr(_C.HEADER_SIZE)
 MIRROR = tl.constexpr(2.0**50)
-# Triton drops an assertion unless `debug` is on.
-JOIN_OPTIONS = OPTIONS | {"debug": True, "sanitize_overflow": False}
+# Triton drops an assertion unless `debug` is on. With 8 warps, decide spills registers on sm_100.
+JOIN_OPTIONS = OPTIONS | {"debug": True, "sanitize_overflow": False, "num_warps": 4}
 
 
 def kernel_of_words(function: triton.JITFunction) -> triton.JITFunction:
