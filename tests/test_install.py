@@ -116,9 +116,9 @@ def test_dtensors_that_gradnorm_refuses_stay_with_torch(ranks):
         if utils.get_total_norm(shards, "inf").placements[0].is_partial() and ranks.rank == 1:
             shards[0].grad = None
         part = torch.tensor([3.0, 4.0 * ranks.rank])
-        peaks = with_gradients([DTensor.from_local(part, mesh, [Partial("max")])])
-        norms = [utils.clip_grad_norm_(each, 1, "inf").full_tensor() for each in (shards, peaks)]
-        return [*norms, shards[1].grad.full_tensor(), peaks[0].grad.full_tensor()]
+        peaks = DTensor.from_local(part, mesh, [Partial("max")])  # which torch cannot scale
+        norms = [utils.clip_grad_norm_(shards, 1, "inf"), utils.get_total_norm(peaks, "inf")]
+        return [each.full_tensor() for each in (*norms, shards[1].grad)]
 
     expected = outcome()
     with installed():
