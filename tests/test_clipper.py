@@ -285,3 +285,16 @@ def test_a_wrong_loss_scale_on_the_device_skips(device, scale, monkeypatch):
     report = Clipper(holding(*gradients)).clip_(torch.tensor(float(scale), device=device))
     assert report.skipped and report.total_norm.isnan()
     assert all(map(same_bits, gradients, worked_example()))
+
+
+def test_an_error_names_ten_parameters_and_counts_the_rest():
+    clipper = Clipper(holding(*torch.full((13,), math.nan)), on_nonfinite="raise", history=0)
+    with pytest.raises(RuntimeError, match="'9' and 3 more; nothing was changed"):
+        clipper.clip_()
+
+
+def test_a_loss_scale_inside_a_compiled_function():
+    gradients = [4 * gradient for gradient in worked_example()]
+    clipper = Clipper(holding(*gradients), 6.5)
+    assert torch.compile(lambda: clipper.clip_(4, False).total_norm, backend="eager")() == 13
+    assert_scaled(gradients, worked_example(), 2)

@@ -67,3 +67,9 @@ def test_any_flipped_bit_changes_the_sum_by_an_unforeseeable_amount():
     for bit in range(64):
         amounts = mix(words ^ np.uint64(1 << bit)) - mix(words)
         assert len(np.unique(np.concatenate([amounts, -amounts]))) == 2 * len(words)
+
+
+@pytest.mark.parametrize("target", ["torch-cpu"])
+def test_a_tensor_that_plain_torch_takes_in_pieces(device):
+    tensor = torch.randn(150_001)
+    assert computed(tensor) == [defined(tensor)]

@@ -209,3 +209,7 @@ def test_versions_go_up_on_the_short_path_too(write, limit, frozen):
     gradients = worked_example()
     write([*holding(*gradients), *[nn.Parameter(torch.ones(1))] * frozen], limit)
     assert all(gradient._version > 0 for gradient in gradients)
+
+
+def test_available_backends_takes_a_device():
+    assert available_backends(torch.device("meta")) == ["torch"]

@@ -110,9 +110,17 @@ def test_two_wrappers_that_each_update_the_scaler():
     assert_weights(model, [-0.6, 0, 0, -0.8])
 
 
+def test_a_hidden_optimizer_that_was_unscaled_is_known_by_its_groups():
+    model, scaler, inner, wrapper = scaled_step(Hidden)
+    scaler.unscale_(inner)
+    assert Clipper(model).step(wrapper, scaler).total_norm == 5
+    assert_weights(model, CLIPPED)
+
+
 def test_what_cannot_be_told_about_a_wrapper_is_refused():
     model, scaler, inner, wrapper = scaled_step(Hidden)
     scaler.unscale_(inner)
+    wrapper.param_groups = list(map(dict, inner.param_groups))  # the last link to `inner`
     with pytest.raises(RuntimeError, match="cannot tell"):
         Clipper(model).step(wrapper, scaler)
     with pytest.raises(ValueError, match="GradScaler of its own"):
@@ -350,3 +358,12 @@ def test_a_flat_buffer_that_is_covered_in_part_warns():
     with pytest.warns(UserWarning, match="not counted or clipped"):
         Clipper(model).step(optim.SGD(flat.parameters(), 1))
     assert_weights(flat, [*CLIPPED, -12])
+
+
+def test_with_a_scaler_a_buffer_may_reach_the_optimizer_later():
+    model, scaler, buffer = net(), GradScaler("cpu", 4), torch.tensor([[12.0, 16.0]])
+    scaler.scale(torch.ones(()))
+    optimizer = optim.SGD((twin := net()).parameters(), 1)
+    optimizer.register_step_pre_hook(lambda *_: setattr(twin.weight, "grad", buffer))
+    Clipper(model, grad_of=lambda *_: buffer).step(optimizer, scaler)
+    assert_weights(twin, CLIPPED)

@@ -417,3 +417,19 @@ def test_distributed_checkpoint_loads_both_formats(tmp_path):
         dcp.load({"clipper": later}, checkpoint_id=tmp_path / "new")
     assert torch.equal(later.state_dict()["state"]["gamma"], old["state"]["gamma"])
     assert later.skipped_steps == 1
+
+
+def test_an_exempt_and_an_empty_group_beside_thresholds_by_tensor():
+    run = Run(PerGroup({"a": PerTensor(1), "b": "inf"}))
+    assert run.step(4, 8) == pytest.approx([1, 8], 1e-6)
+    assert run.report.groups()["default"] == (0, math.inf, 1)
+
+
+def test_a_per_parameter_policy_with_one_threshold_clips_by_its_groups_norm():
+    class Largest(Policy):
+        per_parameter = True
+
+        def decide(self, state, norm, norms):
+            return Decision(norms.max(), state)
+
+    assert Run(PerGroup({"*": Largest()})).step(3, 4) == pytest.approx([2.4, 3.2], 1e-6)
