@@ -92,7 +92,7 @@ def _broken_run(steps: int, count: int) -> History:
 def _page(folder: Path, steps: int, count: int) -> None:
     files.save(_broken_run(steps, count), folder / "history.pt")
     start = time.perf_counter()
-    subprocess.check_output([sys.executable, "-m", "gradnorm", "report", folder / "history.pt"])
+    subprocess.check_output([sys.executable, "-m", "gradnorm", "report", "history.pt"], cwd=folder)
     seconds, size = time.perf_counter() - start, (folder / "history.html").stat().st_size
     print(
         f"`gradnorm report` on {count:,} parameters and {steps:,} steps took {seconds:.1f} s, with "

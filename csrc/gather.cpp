@@ -32,6 +32,7 @@ py::list gradients_of(const py::tuple& parameters) {
   py::list gradients(count);
   IdentitySet seen(count);
   for (size_t i = 0; i < count; ++i) {
+    prefetch_ahead(parameters, i);
     PyList_SET_ITEM(gradients.ptr(), i, gradient_once(PyTuple_GET_ITEM(parameters.ptr(), i), seen));
   }
   return gradients;
@@ -78,6 +79,7 @@ py::tuple tabulate(const py::list& tensors, std::optional<std::string_view> coun
   py::list fallback;
   size_t missing = 0;
   for (uint32_t slot = 0; slot < count; ++slot) {
+    prefetch_ahead(tensors, slot);
     PyObject* item = PyList_GET_ITEM(tensors.ptr(), slot);
     DLTensor view;
     Row row;

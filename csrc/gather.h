@@ -50,6 +50,19 @@ class IdentitySet {
   int shift_;
 };
 
+// Tensors' objects have left the cache, and waiting for them is much of the host's time. This
+// asks for the items of a list or tuple that come soon after `position`, and for what their first
+// field points to, which in a tensor is its TensorImpl. A wrong guess only wastes a prefetch.
+// It must be inlined, or GCC drops the call as one that does nothing.
+GRADNORM_INLINE void prefetch_ahead(const pybind11::handle items, Py_ssize_t position) {
+  if (position + 8 >= PySequence_Fast_GET_SIZE(items.ptr())) return;
+  __builtin_prefetch(PySequence_Fast_GET_ITEM(items.ptr(), position + 8));
+  PyObject* soon = PySequence_Fast_GET_ITEM(items.ptr(), position + 4);
+  if (size_t(Py_TYPE(soon)->tp_basicsize) < sizeof(PyObject) + sizeof(uintptr_t)) return;
+  const uintptr_t field = *reinterpret_cast<const uintptr_t*>(soon + 1);
+  for (int at = 0; at < 256; at += 64) __builtin_prefetch(reinterpret_cast<void*>(field + at));
+}
+
 // Subclasses may redefine any operation, so only Tensor and Parameter themselves reach a kernel.
 bool is_plain(PyObject* item);
 

@@ -59,6 +59,7 @@ class Walk {
   // False if some tensor needs the general gather.
   bool until(size_t end) {
     for (; slot_ < end; ++slot_) {
+      prefetch_ahead(items_, slot_);
       PyObject* const item = PyTuple_GET_ITEM(items_.ptr(), slot_);
       PyObject* const tensor = of_parameters_ ? gradient_once(item, seen_) : Py_NewRef(item);
       PyList_SET_ITEM(out_.tensors.ptr(), slot_, tensor);
