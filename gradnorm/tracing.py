@@ -1,6 +1,6 @@
 """Whether torch is recording or transforming this call. A kernel's work would be lost on it."""
 
-from torch import _C, jit
+from torch import _C, compiler, jit
 from torch._C import (
     _are_functorch_transforms_active,
     _is_torch_function_mode_enabled,
@@ -49,6 +49,11 @@ def is_traced() -> bool:
         )
         or (_is_torch_function_mode_enabled() and _len_torch_dispatch_stack_pre_dispatch() > 0)
     )
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, the public function of this name is also true under torch.compile."""
+    return compiler._is_exporting_flag
 
 
 def is_transformed() -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import utils
 
 from .. import _C, functional, tracing
@@ -47,7 +47,7 @@ def _path_for(items: Sequence[Any], of_parameters: bool, limit: Any = 0.0) -> An
             first.is_cpu or (first.is_cuda and _has_kernels(first.get_device()))
         ):
             return eager
-    if watched and (is_exporting() or tracing.is_transformed()):
+    if watched and (tracing.is_exporting() or tracing.is_transformed()):
         return None
     if not all(isinstance(item, Tensor) for item in items):
         return None

@@ -8,7 +8,7 @@ using namespace gradnorm::cpu;
 #define LOOP extern "C" __attribute__((flatten))
 #define LOOPS(Format)                                                                           \
   LOOP double squares_##Format(char* data, int64_t bytes, Pack& seen) {                         \
-    return power_sum<Format, 2>(data, bytes, seen);                                             \
+    return power_sum<Format, 2>(data, bytes, [&](Pack pack) { seen |= pack; });                 \
   }                                                                                             \
   LOOP double peak_##Format(char* data, int64_t bytes) { return peak_of<Format>(data, bytes); } \
   LOOP void scale_##Format(char* data, int64_t bytes, double factor) {                          \
