@@ -52,8 +52,12 @@ def is_traced() -> bool:
 
 
 def is_exporting() -> bool:
-    """In torch 2.11, the public function of this name is also true under torch.compile."""
-    return compiler._is_exporting_flag
+    return compiler.is_exporting()
+
+
+# Dynamo must call it, since in torch 2.11 it answers True by itself under torch.compile too. This
+# is `compiler.assume_constant_result`, without the second that it takes to import Dynamo.
+vars(is_exporting)["_dynamo_marked_constant"] = True
 
 
 def is_transformed() -> bool:
