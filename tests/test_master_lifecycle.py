@@ -290,7 +290,9 @@ def test_a_model_is_ordinary_after_remove():
     master.data.fill_(2)
     masters.remove()
     x = torch.ones(2).bfloat16()
-    assert torch.export.export(net, (x,)).module()(x) == torch.jit.script(net)(x) == 4
+    assert torch.export.export(net, (x,)).module()(x) == 4
+    if hasattr(torch.jit, "script"):  # torch 2.16 has none
+        assert torch.jit.script(net)(x) == 4
     assert b"gradnorm" not in pickle.dumps(net) and masters_of(net) is None
     run(net).backward()
     assert net.weight.grad.dtype is torch.bfloat16 and values(net.weight.grad) == [6, 8]

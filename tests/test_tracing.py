@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 import gradnorm
+from gradnorm.dropin.ops import specs_by_layout
 from gradnorm.tracing import is_traced, is_watched
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
@@ -43,12 +44,13 @@ TRACERS = {
     "make_fx-fake": lambda f, x: make_fx(f, tracing_mode="fake")(x),
     "make_fx-symbolic": lambda f, x: make_fx(f, tracing_mode="symbolic")(x),
     "make_fx-pre_dispatch": lambda f, x: make_fx(f, pre_dispatch=True)(x),
-    "jit.trace": lambda f, x: torch.jit.trace(f, x, check_trace=False),
     "export": lambda f, x: torch.export.export(Calling(f), (x,), strict=False).module(),
     "functionalize": lambda f, x: torch.func.functionalize(f),
     "FunctionalTensor": lambda f, x: functionalized(f),
     "vmap": lambda f, x: lambda y: torch.vmap(f)(torch.stack([x, y]))[1],
 }
+if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+    TRACERS["jit.trace"] = lambda f, x: torch.jit.trace(f, x, check_trace=False)
 
 
 @pytest.mark.parametrize("tracer", TRACERS)
@@ -264,6 +266,21 @@ def test_a_compiled_all_reduce_is_kept_where_its_result_is_unused(ranks, backend
         )
         assert len(routed()) == is_first
     assert_same_everywhere(gradnorm.get_total_norm(shards).full_tensor().item())
+
+
+@on(2, nccl=False)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_graph_on_dtensors_runs_from_the_compilers_cache(ranks, dynamic):
+    def step(shards, held):
+        return gradnorm.get_total_norm(shards), gradnorm.clip_grad_norm_(held, 6.5)
+
+    for _ in range(2):  # as in a new process, where torch 2.16 does not trace the graph again
+        torch.compiler.reset()
+        specs_by_layout.clear()
+        held = [holder(shard) for shard in sharded(ranks)]
+        norms = torch.compile(step, fullgraph=True, dynamic=dynamic)(sharded(ranks), held)
+        assert [norm.full_tensor().item() for norm in norms] == [13, 13]
+        assert held[0].grad.full_tensor().tolist() == pytest.approx([1.5, 2])
 
 
 @on(2, nccl=False)

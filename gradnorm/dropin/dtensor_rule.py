@@ -1,5 +1,6 @@
 """DTensor's rule for the ops of ops.py: note the specs, and run on the local tensors."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,15 +11,25 @@ from ..tensors import unwrapped
 from . import ops, partial
 
 
+def _real_spec(tensor: Any) -> Any:
+    """While torch traces, a stand-in for the mesh may be in its place, which prints its address."""
+    spec = getattr(tensor, "_spec", None)
+    return spec and replace(spec, mesh=getattr(spec.mesh, "real_obj", spec.mesh))
+
+
+def _spelled_out(spec: Any) -> tuple[Any, ...]:
+    """The same in every run and on every rank, since they share the compiler's cache of graphs."""
+    return spec.mesh, hash(spec.mesh._flatten_rank_map), spec.placements, *spec.shape
+
+
 def _on_local_tensors(_: type, op: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
     tensors, _, *rest = args
     if op is torch.ops.gradnorm.get_total_norm.default:
         op = ops.kept_norm_op
     if op in (ops.kept_norm_op, torch.ops.gradnorm.get_total_norm_kept.default):
         tensors = list(map(partial.reduced, tensors))
-    specs = [getattr(tensor, "_spec", None) for tensor in tensors]
-    # Spelled out, so that it means the same to a graph that another process has cached.
-    layout = str([s and (s.mesh, s.mesh.get_coordinate(), s.placements, s.shape) for s in specs])
+    specs = list(map(_real_spec, tensors))
+    layout = str([spec and _spelled_out(spec) for spec in specs])
     ops.specs_by_layout[layout] = specs
     rest = [value.full_tensor() if isinstance(value, DTensor) else value for value in rest]
     result, shards = op(unwrapped(tensors), layout, *rest), find_shards(tensors, ())

@@ -17,7 +17,9 @@ unexport PYTHONDONTWRITEBYTECODE  # or every process would compile torch afresh
 
 KERNEL_TESTS := $(addprefix $(TESTS)/test_,measure.py apply.py fingerprint.py statistics.py update.py)
 CORE_TESTS := $(KERNEL_TESTS) $(addprefix $(TESTS)/test_,functional.py clipper.py policies.py \
-	master.py checks.py compile.py dtensor.py backends.py decide.py thresholds.py)
+	master.py checks.py compile.py dtensor.py backends.py decide.py thresholds.py install.py \
+	tracing.py wrappers.py agreement.py group.py fsdp1.py master_ddp.py adamw.py adamw_dtensor.py \
+	diagnosis.py explain.py locate.py)
 # One instruction set, a few tests of Triton, and none of the long ones about arithmetic alone.
 CORE_SELECTION := not (shim or avx or interpreter or unforeseeable or beyond_32_bits) \
 	or interpreter and (worked_example or clips_mixed_dtypes)
