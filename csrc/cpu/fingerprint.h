@@ -27,15 +27,17 @@ uint64_t chunk_fingerprint(const Chunk& chunk) {
   Words keys{}, sums{}, last{};
   for (int lane = 0; lane < kWords; ++lane) keys[lane] = kStep * (chunk.offset / 8 + lane + 1);
   const int64_t length = stream_bytes(chunk.bytes);
-  const Words apart = Words{} + kStep * (length / 8);
-  for (int64_t at = 0; at < length; at += kPackBytes, keys += kStep * kWords) {
-    Words key = keys;
+  const Words apart = Words{} + kStep * (stream_offset(1, 0, length) / 8);
+  const uint64_t onward = kStep * (stream_offset(0, kPackBytes, length) / 8);
+  Words first = keys;
+  for (int64_t at = 0; at < length; at += kPackBytes, first += onward) {
+    Words key = first;
 #pragma GCC unroll 4
     for (int s = 0; s < kStreams; ++s, key += apart) {
-      sums += mix(Words(load(chunk.data + s * length + at)) + key, stir);
+      sums += mix(Words(load(chunk.data + stream_offset(s, at, length))) + key, stir);
     }
   }
-  keys += (kStreams - 1) * apart;
+  keys += kStep * (kStreams * length / 8);
   const int64_t rest = chunk.bytes - kStreams * length;
   for_each_pack(chunk.data + kStreams * length, rest, [&](Pack pack, int64_t at) {
     sums += last = mix(Words(pack) + keys + kStep * (at / 8), stir);

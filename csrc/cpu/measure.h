@@ -49,7 +49,7 @@ GRADNORM_INLINE double power_sum(const char* data, int64_t bytes, Observe observ
     for (const int64_t end = at + kRunBytes < length ? at + kRunBytes : length; at < end;
          at += kPackBytes) {
 #pragma GCC unroll 4
-      for (int s = 0; s < kStreams; ++s) add(sums[s], load_from_stream(data + s * length + at));
+      for (int s = 0; s < kStreams; ++s) add(sums[s], load(data + stream_offset(s, at, length)));
     }
     total += widen((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }

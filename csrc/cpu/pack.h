@@ -49,14 +49,13 @@ GRADNORM_INLINE Pack load_tail(const char* data, int64_t bytes) {
 }
 
 // A chunk is read at several places at once. The hardware prefetcher stops at every 4 KB page, and
-// the other streams keep the memory busy meanwhile.
+// the other streams keep the memory busy meanwhile. Software prefetches measured slower.
 constexpr int kStreams = 4;
 
-// A stream's next pack. Asking ahead, into the second-level cache, measured faster on a processor
-// with AVX-512. On one with AVX2, prefetches measured slower.
-GRADNORM_INLINE Pack load_from_stream(const char* data) {
-  if (kPackBytes == 64) __builtin_prefetch(data + 2048, 0, 1);
-  return load(data);
+// The offset in its chunk of a stream's pack. With AVX-512 the streams take turns through one
+// range, since a processor that has it measured faster that way.
+GRADNORM_INLINE int64_t stream_offset(int stream, int64_t at, int64_t length) {
+  return kPackBytes == 64 ? kStreams * at + stream * kPackBytes : stream * length + at;
 }
 
 GRADNORM_INLINE int64_t stream_bytes(int64_t bytes) {
@@ -69,8 +68,10 @@ GRADNORM_INLINE void for_each_pack(const char* data, int64_t bytes, Visit visit)
   const int64_t length = stream_bytes(bytes);
   for (int64_t at = 0; at < length; at += kPackBytes) {
 #pragma GCC unroll 4
-    for (int s = 0; s < kStreams; ++s)
-      visit(load_from_stream(data + s * length + at), s * length + at);
+    for (int s = 0; s < kStreams; ++s) {
+      const int64_t offset = stream_offset(s, at, length);
+      visit(load(data + offset), offset);
+    }
   }
   for (int64_t at = kStreams * length; at < bytes; at += kPackBytes) {
     visit(at + kPackBytes <= bytes ? load(data + at) : load_tail(data + at, bytes - at), at);

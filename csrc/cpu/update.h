@@ -39,12 +39,14 @@ GRADNORM_INLINE HalfPack narrow(Floats x, DType dtype) {
 // The hardware prefetcher stops at every 4 KB page. Unlike in measure, asking ahead measured faster
 // here than more streams, of which there are already four or five.
 GRADNORM_INLINE void prefetch(const UpdateChunk& chunk, int at) {
-  at += 512;
-  __builtin_prefetch(chunk.parameter + at);
-  __builtin_prefetch(chunk.gradient + at);
-  __builtin_prefetch(chunk.exp_avg + at);
-  __builtin_prefetch(chunk.exp_avg_sq + at);
-  if (chunk.weight) __builtin_prefetch(chunk.weight + at / 2);
+  // With AVX-512, further ahead and only into the second-level cache.
+  constexpr int kLocality = kPackBytes == 64 ? 1 : 3;
+  at += kPackBytes == 64 ? 1024 : 512;
+  __builtin_prefetch(chunk.parameter + at, 0, kLocality);
+  __builtin_prefetch(chunk.gradient + at, 0, kLocality);
+  __builtin_prefetch(chunk.exp_avg + at, 0, kLocality);
+  __builtin_prefetch(chunk.exp_avg_sq + at, 0, kLocality);
+  if (chunk.weight) __builtin_prefetch(chunk.weight + at / 2, 0, kLocality);
 }
 
 template <class Format, bool kWhole>
