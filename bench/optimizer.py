@@ -1,5 +1,6 @@
 """Clipping followed by AdamW, on its own and in a whole training step. Every step clips."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -147,6 +148,7 @@ def _race_lists(settings: Settings) -> Iterator[Row]:
         cases += [(*uniform(2000, 4096), "fp32"), ("LoRA", MODELS["LoRA"], "fp32")]
     for workload, shapes, dtype in cases:
         yield from _race_list(settings, workload, shapes, dtype)
+        gc.collect()  # while any master lives, every optimizer's step looks for masters
 
 
 class LoRA(nn.Module):

@@ -4,6 +4,8 @@ import copy
 import gc
 import io
 import pickle
+import subprocess
+import sys
 
 import pytest
 import test_transformers
@@ -301,6 +303,22 @@ def test_a_model_is_ordinary_after_remove():
             use()
     optim.SGD(MasterGrads(net).parameters(), 1).step()
     assert values(net.weight) == [-4, -6]
+
+
+def test_steps_are_watched_only_while_a_master_lives():
+    program = """
+import gc, pytest, torch, gradnorm
+masters = gradnorm.MasterGrads(torch.nn.Linear(2, 1).bfloat16())
+optimizer = torch.optim.SGD(masters.parameters())
+masters.remove()
+with pytest.raises(RuntimeError, match="removed"):
+    optimizer.step()
+del masters, optimizer
+gc.collect()
+gradnorm.master.steps.stepped_parameters = None
+torch.optim.SGD([torch.ones(1)]).step()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_an_optimizer_that_writes_the_models_weights_is_not_copied_after():

@@ -48,6 +48,8 @@ def _then_begin(closure: Callable[..., Any], masters: list[Any], *args: Any, **k
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if torch.compiler.is_compiling():  # which sees neither a master's type nor its version
         return torch.compiler.disable(_before_step)(optimizer, args, kwargs)
+    if not by_model_weight:  # the hooks outlive the last master, and must cost nothing then
+        return None
     _require_masters(optimizer)
     if not (masters := _masters_in(optimizer)):
         return None
@@ -64,6 +66,8 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     if torch.compiler.is_compiling():
         return torch.compiler.disable(_after_step)(optimizer)
+    if not by_model_weight:
+        return None
     stale = masters = _masters_in(optimizer)
     if getattr(optimizer, "writes_model_weights", False):
         # Unless a hook or a subclass has written a master once more.

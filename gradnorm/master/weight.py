@@ -107,6 +107,7 @@ def unlink(master: Master) -> None:
     del by_model_weight[id(weight)]
     set_grad_dtype(weight, weight.dtype)
     master.model_weight, master.removed = master.detach(), True
+    by_model_weight[id(master.model_weight)] = master  # so that stepping it is still noticed
 
 
 def set_grad_dtype(parameter: Tensor, dtype: torch.dtype) -> None:
