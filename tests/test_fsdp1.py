@@ -107,3 +107,13 @@ def test_a_clipper_names_the_parameters_inside_flat_ones(ranks, strategy):
     optimizer.zero_grad()
     (math.nan * model(batches[ranks.rank])).backward()
     assert clipper.step(optimizer).nonfinite()[0] == "embedding.weight"
+
+
+@on(2)
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_statistics_leave_out_the_padding(ranks, use_orig_params):
+    sizes = {name: p.numel() for name, p in network().named_parameters()}
+    model = wrapped(ranks, network(), "FULL_SHARD", use_orig_params=use_orig_params)
+    model(batch(0, 0, ranks.rank).to(ranks.device)).backward()
+    found = gradnorm.Clipper(model, statistics=True).clip_().statistics()
+    assert {name: figures.elements for name, figures in found.items()} == sizes
