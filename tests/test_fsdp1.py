@@ -116,4 +116,5 @@ def test_statistics_leave_out_the_padding(ranks, use_orig_params):
     model = wrapped(ranks, network(), "FULL_SHARD", use_orig_params=use_orig_params)
     model(batch(0, 0, ranks.rank).to(ranks.device)).backward()
     found = gradnorm.Clipper(model, statistics=True).clip_().statistics()
-    assert {name: figures.elements for name, figures in found.items()} == sizes
+    elements = {name.replace("_fsdp_wrapped_module.", ""): found[name].elements for name in found}
+    assert elements == sizes
