@@ -35,6 +35,7 @@ if(CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)  # Debian 12's CMake does not know it
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.1)
     message(FATAL_ERROR "gradnorm needs CUDA 12.1 or newer, for 32 KB of kernel arguments. "
                         "Set GRADNORM_BUILD_CUDA=0 to build without the CUDA kernels.")

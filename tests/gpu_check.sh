@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds, tests, sanitizes and times gradnorm on this machine's GPU, with no network.
 # Usage: gpu_check.sh FOLDER [STEP...]. It goes on after a failure. Without a GPU it is a dry run.
-# The time limits add up to under 8 minutes. BENCH and BENCH_SECONDS ask for another benchmark.
+# The time limits add up to under 10 minutes. BENCH and BENCH_SECONDS ask for another benchmark.
 set -uo pipefail
 out=$(realpath -m "$1")
 shift
@@ -28,7 +28,7 @@ print("%d.%d" % torch.cuda.get_device_capability() if torch.cuda.is_available() 
 [[ $capability ]] || echo "No GPU: this is a dry run, and no GPU kernel runs" | tee -a "$out/summary.txt"
 
 rm -rf "$site"
-TORCH_CUDA_ARCH_LIST=${capability:-9.0} step build 100 \
+TORCH_CUDA_ARCH_LIST=${capability:-9.0} step build 180 \
   $python -m pip install --no-index --no-build-isolation --no-deps --target "$site" .
 
 # These steps time nothing, so they share the GPU. PYTHONSAFEPATH keeps the sources off the path.
