@@ -335,3 +335,21 @@ def test_masters_follow_a_model_that_was_loaded_between_steps():
         master = next(masters.parameters())
         torch.testing.assert_close(master.detach(), torch.full((4, 4), value - 3e-4))
         assert oracle.same_bits(model.weight, master.bfloat16())
+
+
+def test_a_copy_skips_an_overflow_without_writing_the_gradients():
+    optimizer, scaler = copy.deepcopy(stepped()[0]), torch.amp.GradScaler("cpu", 256)
+    first, second = (group["params"][0] for group in optimizer.param_groups)
+    scaler.scale(first.sum() * math.inf + second.sum()).backward()
+    with no_step(optimizer):
+        scaler.step(optimizer)
+    assert (second.grad == 256).all()
+
+
+def test_a_loaded_moment_of_another_shape_is_refused_and_not_broadcast():
+    optimizer, _ = stepped()
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["state"][1]["exp_avg"] = torch.ones(4)
+    optimizer.load_state_dict(saved)
+    with no_step(optimizer), pytest.raises(ValueError, match="exp_avg"):
+        optimizer.step()

@@ -293,3 +293,19 @@ def test_code_between_the_clip_and_a_trainers_step_sees_clipped_gradients(tmp_pa
     gradnorm.Clipper(model, 0.1).before_step(AdamW(model.parameters()))
     look(model)
     assert seen == pytest.approx([0.1] * 3, 1e-5)
+
+
+def test_poison_reaches_the_gradients_and_not_the_weights():
+    model = oracle.net()
+    oracle.loss_of(model, (math.inf, 4.0)).backward()
+    gradnorm.Clipper(model, on_nonfinite="poison").step(AdamW(model.parameters()))
+    assert model.weight.grad.isnan().all() and not model.weight.any()
+
+
+def test_an_adamw_that_holds_another_optimizer_gets_clipped_gradients():
+    model = oracle.net()
+    optimizer = AdamW(model.parameters())
+    optimizer.second = torch.optim.SGD(model.parameters(), 1)
+    oracle.loss_of(model).backward()
+    gradnorm.Clipper(model).step(optimizer)
+    assert model.weight.grad[0].tolist() == pytest.approx([0.6, 0.8], 1e-6)

@@ -138,6 +138,7 @@ def test_a_repeated_parameter_counts_once(device):
         lambda x: [x[::2], x[1::2]],
         lambda x: [x[::2], x[::3], x],
         lambda x: [x.unfold(0, 4, 2)],
+        lambda x: [x, x[100:200], x[300::2]],
     ],
 )
 def test_shared_memory_is_counted_for_each_and_scaled_once(device, views):
@@ -232,3 +233,9 @@ def test_reading_during_gather_gives_the_same_bits(p, last):
         if last != "nan":
             assert_norm(results[-1][0], total, p)
     assert all(map(same_bits, *results))
+
+
+def test_one_element_that_a_strided_gradient_shares_is_scaled_once():
+    memory = torch.ones(4)
+    clip_grads_with_norm_(holding(memory[:3:2], memory[2:]), 1, 2.0)
+    assert memory.tolist() == pytest.approx([0.5, 1, 0.5, 0.5], 1e-6)

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from cluster import assert_same_everywhere, collectives, grid, on
-from oracle import holding
+from oracle import holding, loss_of, net
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -276,3 +276,36 @@ def test_all_ranks_find_the_same_and_one_saves(ranks, tmp_path):
     assert_same_everywhere(str(finding))
     run.steps([1] * 24)
     assert (tmp_path / str(ranks.rank)).exists() == (ranks.rank == 0)
+
+
+def test_the_history_follows_parameters_by_name(tmp_path):
+    model = nn.ModuleDict({"first": nn.ModuleDict(), "gone": net(), "kept": net()})
+    clipper = Clipper(model, 99)
+    (loss_of(model["gone"]) + loss_of(model["kept"], (0.0, 12.0))).backward()
+    clipper.clip_()
+    model["first"]["new"] = net()
+    del model["gone"]
+    loss_of(model["first"]["new"], (0.0, 9.0)).backward()
+    clipper.clip_()
+    clipper.save_history(tmp_path / "run")
+    history = files.load(tmp_path / "run")
+    assert history.names == ["first.new.weight", "kept.weight"]
+    assert history.norms.tolist() == [[0, 12], [9, 12]] and history.norms[0, 0].signbit()
+    assert (history.total_norm.tolist(), history.max_norm.tolist()) == ([13, 15], [99, 99])
+
+
+def test_trouble_is_saved_again_after_a_rollback(tmp_path):
+    run = Run(history_dir=tmp_path)
+    early = copy.deepcopy(run.clipper.state_dict())
+    run.steps([1] * 90 + [1e3])
+    run.clipper.load_state_dict(early)
+    run.steps([1] * 40 + [1e3])
+    assert saved(tmp_path) == [files.name_for(40), files.name_for(90)]
+
+
+def test_the_hooks_go_even_if_no_backward_pass_comes():
+    run = Run()
+    for parameter in run.model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    run.clipper.clip_(), run.clipper.clip_()
+    assert not any(parameter._backward_hooks for parameter in run.model.parameters())

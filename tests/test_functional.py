@@ -131,6 +131,8 @@ def test_other_refusals():
         clip_grad_norm_(nn.Linear(1, 1), 1)
     with pytest.raises(TypeError, match=r"model\.parameters\(\)"):
         clip_grad_norm_(nn.Sequential(nn.Linear(1, 1)), 1)
+    with pytest.raises(TypeError, match="item 0 is a nested or MKL-DNN"):
+        get_total_norm(torch.nested.nested_tensor(worked_example(), layout=torch.jagged))
     with pytest.raises(ValueError, match="norm_type"):
         get_total_norm(worked_example(), "fro")
     with pytest.raises(TypeError, match="complex"):
@@ -213,3 +215,23 @@ def test_versions_go_up_on_the_short_path_too(write, limit, frozen):
 
 def test_available_backends_takes_a_device():
     assert available_backends(torch.device("meta")) == ["torch"]
+
+
+def test_a_chosen_dtype_holds_a_norm_that_the_gradients_dtype_cannot():
+    huge = [torch.full((4,), 2.0**127)]
+    assert get_total_norm(huge, dtype=torch.float64).item() == 2.0**128
+    assert get_total_norm(huge) == math.inf
+    with pytest.raises(TypeError, match="dtype must be a floating-point"):
+        get_total_norm(huge, dtype=torch.int64)
+
+
+def test_a_strided_nan_is_an_error_only_on_request():
+    strided = [torch.tensor([math.nan, 1, 2, 3])[::2]]
+    assert get_total_norm(strided).isnan()
+    assert get_total_norm([torch.ones(8)[::2]], error_if_nonfinite=True) == 2
+
+
+def test_a_strided_fp64_gradient_gives_an_fp64_norm():
+    parameters = holding(torch.full((8,), 2.0**500, dtype=torch.float64)[::2], torch.ones(1))
+    assert gradnorm.Clipper(parameters, math.inf).clip_().total_norm.item() == 2.0**501
+    assert clip_grad_norm_(parameters, 1).item() == 2.0**501

@@ -13,7 +13,7 @@ from torch.amp import GradScaler
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from gradnorm import Clipper, MasterGrads
-from gradnorm.policies import AdaGC, PerGroup, ZClip
+from gradnorm.policies import AdaGC, Decision, PerGroup, Policy, ZClip
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 NAN = (math.nan, 4.0)
@@ -367,3 +367,28 @@ def test_with_a_scaler_a_buffer_may_reach_the_optimizer_later():
     optimizer.register_step_pre_hook(lambda *_: setattr(twin.weight, "grad", buffer))
     Clipper(model, grad_of=lambda *_: buffer).step(optimizer, scaler)
     assert_weights(twin, CLIPPED)
+
+
+def test_a_new_parameter_gets_its_own_entry_of_the_initial_state():
+    class Numbered(Policy):
+        per_parameter = True
+
+        def initial_state(self, parameters):
+            return {"number": torch.arange(parameters) + 10}
+
+        def decide(self, state, norm, norms):
+            return Decision(torch.ones_like(norm), {"number": state["number"] + 100})
+
+    model = nn.ModuleList([net()])
+    clipper = Clipper(model, Numbered())
+    loss_of(model[0]).backward()
+    clipper.clip_()
+    model.extend([net(), net()])
+    clipper.clip_()
+    assert clipper.state_dict()["state"]["number"].tolist() == [210, 111, 112]
+
+
+def test_a_buffer_with_no_grad_beside_it_is_clipped():
+    model, buffer = net(), torch.tensor([[3.0, 4.0]])
+    Clipper(model, grad_of=lambda *_: buffer).step(optim.SGD(model.parameters(), 1))
+    assert buffer[0].tolist() == pytest.approx([0.6, 0.8], 1e-6)

@@ -424,3 +424,39 @@ def test_the_transformers_trainer_resumes_to_the_same_bits(tmp_path):
     whole = trained()
     assert not torch.equal(whole[0], whole[0].bfloat16())
     assert all(map(torch.equal, whole, trained(str(tmp_path / "checkpoint-5"))))
+
+
+def test_state_is_loaded_into_a_parameter_that_was_unfrozen_just_before():
+    (trained, saved, _), (model, masters, _) = partly_frozen(), partly_frozen()
+    trained[1].requires_grad_(), model[1].requires_grad_()
+    dict(saved.named_parameters())["1.weight"].data.fill_(3 + 2**-12)
+    masters.load_state_dict(saved.state_dict())
+    assert values(masters.state_dict()["weights"]["1.weight"]) == [3 + 2**-12]
+
+
+def test_no_hook_is_left_after_the_model_grew_and_the_masters_were_removed():
+    model, masters, _ = partly_frozen()
+    model[1].requires_grad_()
+    masters.refresh(), masters.remove()
+    assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+def test_a_closure_reads_the_weights_of_its_trial_point():
+    net, _, master, optimizer = setup(optim.LBFGS, max_iter=3)
+    seen = []
+
+    def closure():
+        seen.append((values(net.weight), values(master.bfloat16())))
+        optimizer.zero_grad()
+        (loss := (net.weight.float() - 2).square().sum()).backward()
+        return loss
+
+    optimizer.step(closure)
+    assert seen[0] != seen[1] and all(model == expected for model, expected in seen)
+
+
+def test_the_model_has_the_weights_right_after_a_fused_step():
+    net, _, _, optimizer = setup(fused=True)
+    run(net).backward()
+    optimizer.step()
+    assert values(net.weight) == [-3, -4]

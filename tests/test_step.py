@@ -257,3 +257,14 @@ def test_a_fused_optimizer_is_told_to_skip_as_on_a_gpu(name, monkeypatch):
         assert all(map(torch.equal, model.parameters(), before.parameters())) == (factor != 1)
     # Until it has its momentum, SGD is skipped on the host.
     assert told == ([1, 0, 1] if "Adam" in name else [None, 1])
+
+
+def test_the_loss_scale_does_not_stay_on_a_fused_optimizer():
+    model, scaler = oracle.net(torch.float16), torch.amp.GradScaler("cpu", 256)
+    optimizer = optim.SGD(model.parameters(), 1, fused=True)
+    scaler.scale(oracle.loss_of(model).float()).backward()
+    Clipper(model, 99).step(optimizer, scaler)
+    optimizer.zero_grad()
+    oracle.loss_of(model).backward()
+    optimizer.step()
+    oracle.assert_weights(model, [-6, -8])

@@ -138,6 +138,7 @@ def test_an_uncounted_gradient_gets_its_groups_coefficient():
         (lambda: PerGroup({"*": -1}), r"group '\*'.*zero or more"),
         (lambda: PerGroup({"*": SkipSpikes(PerGroup({}))}), "groups of its own"),
         (lambda: PerGroup({"default": 1}), "default="),
+        (lambda: PerGroup({0: 1}), "0 is not a pattern"),
         (lambda: PerGroup(0.5), "must map"),
     ],
 )
@@ -164,8 +165,10 @@ def test_parameter_groups_are_groups_and_are_read_at_every_step():
     optimizer.load_state_dict(optimizer.state_dict())
     optimizer.param_groups[0]["max_norm"], clipper.max_norm = 4, 5
     assert step()[1] == [4, 5, 3]
+    unaware = Clipper([a, b, c])
     with pytest.warns(UserWarning, match="does not read"):
-        Clipper([a, b, c]).step(optimizer)
+        unaware.step(optimizer)
+    unaware.step(optim.SGD([{"params": [a, b, c], "max_norm": 1}]))  # it warns once
 
 
 def test_a_parameter_group_may_be_a_generator():
@@ -433,3 +436,17 @@ def test_a_per_parameter_policy_with_one_threshold_clips_by_its_groups_norm():
             return Decision(norms.max(), state)
 
     assert Run(PerGroup({"*": Largest()})).step(3, 4) == pytest.approx([2.4, 3.2], 1e-6)
+
+
+def test_a_negative_threshold_in_a_policy_is_refused_before_any_write():
+    run = Run(policy := ZClip(max_norm=1.0))
+    policy.max_norm = -1.0
+    with pytest.raises(ValueError, match="zero or more"):
+        run.step(3, 4)
+    assert run.memory.tolist() == [3, 4] and run.state() == Run(ZClip()).state()
+
+
+def test_adagc_keeps_the_mean_of_a_gradient_that_is_zero_for_a_step():
+    run = Run(AdaGC(warmup_steps=1, max_norm=99))
+    run.step(3, 4), run.step(0, 4)
+    assert run.state()["gamma"] == [3, 4]
