@@ -5,13 +5,16 @@ NATIVE = $(shell find csrc tests bench -name '*.h' -o -name '*.cpp' -o -name '*.
 IN_VENV := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 
-.PHONY: demo test test-trainers test-megatron test-page faults lint gpu-check
+.PHONY: demo test test-slow test-trainers test-megatron test-page faults lint gpu-check
 
 demo: $(VENV)/built
 	$(VENV)/bin/gradnorm
 
 test: lint $(VENV)/deepspeed
 	$(IN_VENV) OMP_NUM_THREADS=1 pytest -q -n auto --maxprocesses 8 --dist loadgroup
+
+test-slow: $(VENV)/tools $(VENV)/built
+	$(IN_VENV) OMP_NUM_THREADS=1 pytest -q -m slow
 
 # These trainers pin or build much that their clipping does not need, so they come without it.
 test-trainers: $(VENV)/deepspeed $(VENV)/built

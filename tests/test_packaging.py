@@ -73,6 +73,7 @@ def test_sdist_to_wheel_to_command(checkout, tmp_path):
     assert "cpu     works" in shown.stdout and " ok\n" in shown.stdout
 
 
+@pytest.mark.slow
 def test_a_git_url_without_cuda(checkout, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):

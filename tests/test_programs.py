@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from gradnorm import cli
 from gradnorm.cli import selftest
 
@@ -37,11 +39,13 @@ def test_the_command_fails_on_a_wrong_result(monkeypatch, capsys):
     assert cli.main() == 1 and "WRONG" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_finetuning_lowers_the_loss():
     losses = list(map(float, re.findall(r"loss (\S+)", run("examples/finetune_distilgpt2.py"))))
     assert len(losses) == 5 and losses[-1] < losses[0] - 0.3
 
 
+@pytest.mark.slow
 def test_only_torchs_clip_dies_of_the_nan_batch(tmp_path):
     output = run("examples/spikes.py", "--steps=24", "--seeds=1", f"--out={tmp_path}/plot.png")
     finite = [math.isfinite(float(loss)) for loss in re.findall(r"final loss (\S+)", output)]
@@ -79,6 +83,7 @@ def test_quick_benchmark(tmp_path):
     assert len(list(tmp_path.glob("*.png"))) == 3
 
 
+@pytest.mark.slow
 def test_benchmark_under_torchrun():
     output = run(*TORCHRUN, "-m", "bench", "--quick", "--seconds=0.001", "--device=cpu")
     assert "300 DTensors" in output and "sync check" in output
