@@ -253,3 +253,30 @@ def test_the_collectives_device_is_the_parameters_or_the_groups(monkeypatch):
         for group, near in ((unbound, torch.device("cuda:3")), (bound, CPU), (unbound, CPU))
     ]
     assert found == [3, 2, 0]
+
+
+@on(2, nccl=False)
+def test_a_policys_state_that_one_rank_alone_loads_is_refused_on_all(ranks):
+    for policy in (ZClip(), PerGroup({"0": AdaGC()}), SkipSpikes()):
+        clipper = Clipper(parameters := holding(torch.ones(2)), policy, group=dist.group.WORLD)
+        fresh = clipper.state_dict()
+        clipper.clip_()
+        parameters[0].grad.fill_(3)
+        if ranks.rank == 0:
+            clipper.load_state_dict(fresh)
+        with pytest.raises(RuntimeError, match="load_state_dict on all"):
+            clipper.clip_()
+        assert parameters[0].grad.tolist() == [3, 3]
+        clipper.load_state_dict(fresh)
+        assert clipper.clip_().coefficient.min().item() == pytest.approx(1 / 6, 1e-6)
+
+
+@on(2, nccl=False)
+def test_one_rank_alone_may_resume_a_fixed_threshold(ranks):
+    clipper = Clipper(parameters := holding(torch.ones(2)), group=dist.group.WORLD)
+    fresh = clipper.state_dict()
+    clipper.clip_()
+    parameters[0].grad.fill_(3)
+    if ranks.rank == 0:
+        clipper.load_state_dict(fresh)
+    assert clipper.clip_().coefficient.item() == pytest.approx(1 / 6, 1e-6)

@@ -335,7 +335,9 @@ class Engine:
         pipeline.loss_scale = 1.0 if scale is None else scale
         if gathered.topology.groups:  # what the ranks compare; a tensor only if it comes first
             pipeline.limit, *rest = *thresholds_in(policy), 1.0
-            pipeline.signature = hash(tuple(limit for limit in rest if isinstance(limit, float)))
+            limits = [limit for limit in rest if isinstance(limit, float)]
+            # Ranks that resumed from different steps hold different states, and would clip unalike.
+            pipeline.signature = hash((*limits, self.steps if self._state.tensors else 0))
         elif gathered.missing == len(gathered.tensors):
             self._warn_of_no_gradients()
             gathered.device = self.parameters.device

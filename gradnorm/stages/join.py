@@ -102,7 +102,8 @@ def _raise_unless_ok(header: Header, terms: Terms) -> None:
         raise RanksFailed(
             "ranks differ in their settings (norm_type, max_norm or the loss scale; this one has "
             f"norm_type={terms.wire.p}), or the parameters of a Clipper changed on only some of "
-            "them. In that case, construct a new Clipper on all. Nothing was changed"
+            "them (construct a new Clipper on all), or they resumed its policy from different "
+            "steps (call load_state_dict on all). Nothing was changed"
         )
     if header.status == Status.GRADIENTS_DIFFER:
         raise RanksFailed(
