@@ -26,7 +26,7 @@ from .master import MasterGrads
 
 reader.choose()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Clipper",
     "MasterGrads",

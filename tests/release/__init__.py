@@ -13,7 +13,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 import gradnorm
 from gradnorm import policies
 
-FIRST, SECOND = (Path(__file__).parent / commit for commit in ("1f2d543", "da86728"))
+FIRST, SECOND, THIRD = (Path(__file__).parent / name for name in ("1f2d543", "da86728", "7e7bfa5"))
+PRECISIONS = "nearest", "stochastic", "fp32_weights", "fp32"
 POLICIES = {
     "fixed": 1.0,
     "ClipMeter": policies.ClipMeter(),
@@ -93,3 +94,21 @@ def clipped_steps(model, optimizer, clipper, steps):
         model(x.to(model.weight.dtype)).sum().backward()
         clipper.step(optimizer)
     return torch.cat([p.detach().flatten() for p in optimizer.param_groups[0]["params"]]).tolist()
+
+
+def normalised_network():
+    model = nn.Sequential(network(torch.float32), nn.BatchNorm1d(1, affine=False), nn.Tanh())
+    return model.bfloat16()
+
+
+def noted_steps(model, optimizer, clipper, steps):
+    """Takes steps of two labelled passes. The second pass of step 2 has a NaN."""
+    for step in steps:
+        optimizer.zero_grad()
+        for part in range(2):
+            x = torch.tensor([[3.0 + step % 3, 4.0], [part, -1.0], [0.5, step]])
+            x[0, 0] *= torch.nan if (step, part) == (2, 1) else 1
+            clipper.note(loss := model(x.bfloat16())[0, 0], label=f"file {2 * step + part}")
+            loss.backward()
+        report = clipper.step(optimizer)
+    return report

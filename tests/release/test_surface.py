@@ -6,14 +6,14 @@ import pickle
 import pytest
 
 import gradnorm
-from release import FIRST, SECOND
+from release import FIRST, SECOND, THIRD
 from release.surface import public_objects, signatures
 
 pytest.importorskip("deepspeed")
 REQUIRED = "<class 'inspect._empty'>"
 
 
-@pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("release", [FIRST, SECOND, THIRD], ids=lambda folder: folder.name)
 def test_names_and_signatures(release):
     current = signatures()
     for path, released in json.loads((release / "signatures.json").read_text()).items():
