@@ -19,6 +19,7 @@ class PendingClip(NamedTuple):
     slot_of: dict[int, int] | None  # id(parameter) to its factor's index; None if there is one
     skipped: Tensor  # 0-d bool
     planned: Any = None  # the optimizer's `plan_step`, where nothing can have run since
+    writes_back: bool = False  # scale each `.grad` in place too; no two may share memory
 
 
 class Operands(NamedTuple):
