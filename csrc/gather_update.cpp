@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -20,14 +21,53 @@ namespace {
 
 // These are set at import and kept for the life of the process.
 PyObject* state_keys[kStates];
-PyObject* step_key;
+enum Key {
+  kStep,
+  kParams,
+  kLr,
+  kBetas,
+  kEps,
+  kWeightDecay,
+  kMaximize,
+  kPrecision,
+  kAmsgrad,
+  kDifferentiable,
+  kDecoupled,
+  kKeys
+};
+constexpr const char* kKeyNames[] = {"step",
+                                     "params",
+                                     "lr",
+                                     "betas",
+                                     "eps",
+                                     "weight_decay",
+                                     "maximize",
+                                     "precision",
+                                     "amsgrad",
+                                     "differentiable",
+                                     "decoupled_weight_decay"};
+PyObject* keys[kKeys];
 
-// The rows of one device. They own nothing: the caller holds the tensors.
+// The rows of one device. The caller holds their tensors, apart from the moved learning rates.
 struct UpdateTable {
   DLDevice device;
   std::vector<UpdateRow> rows;
   std::vector<uint32_t> positions;  // of the rows in the caller's lists
+  std::vector<py::object> moved;
   uint32_t chunks = 0;
+
+  // Returns the dtype, precision, first chunk and end chunk of each run of rows of one kind.
+  std::vector<std::array<uint32_t, 4>> runs() const {
+    std::vector<std::array<uint32_t, 4>> found;
+    for (size_t at = 0; at < rows.size(); ++at) {
+      const UpdateRow& row = rows[at];
+      if (!at || row.kind() != rows[at - 1].kind()) {
+        found.push_back({uint32_t(row.dtype()), uint32_t(row.precision()), row.first_chunk, 0});
+      }
+      found.back()[3] = row.end_chunk();
+    }
+    return found;
+  }
 };
 
 py::object look_up(PyObject* dict, PyObject* key) {
@@ -41,15 +81,12 @@ py::object look_up(PyObject* dict, PyObject* key) {
   return value ? py::reinterpret_steal<py::object>(value) : py::none();
 }
 
-// Finds parameters in an optimizer's state. A tensor's hash is Python code, so for a large group it
-// is quicker to go through the whole dict once, and to find them by their addresses.
+// Finds parameters in an optimizer's state. A tensor's hash is Python code, so it is quicker to go
+// through the whole dict once, and to find them by their addresses.
 class StateFinder {
  public:
-  StateFinder(const py::dict& state, size_t wanted)
-      : state_(state),
-        keys_(16 * wanted < state.size() ? 0 : state.size()),
-        values_(keys_.cells()) {
-    if (16 * wanted < state.size()) return;
+  explicit StateFinder(const py::dict& state)
+      : state_(state), keys_(state.size()), values_(keys_.cells()) {
     for (const auto [key, value] : state) {
       keys_.insert(key.ptr());
       values_[keys_.cell_of(key.ptr())] = py::reinterpret_borrow<py::object>(value);
@@ -65,29 +102,6 @@ class StateFinder {
   IdentitySet keys_;
   std::vector<py::object> values_;
 };
-
-// Returns three lists: the parameters that have a gradient, the gradients, and the state of each,
-// which is None before its first step.
-py::tuple operands_of(const py::tuple& parameters, const py::dict& state) {
-  py::list stepped, states;
-  TensorList gradients;
-  GradientFinder gradient_of(gradients.reader());
-  const StateFinder state_of(state, parameters.size());
-  gradients.reserve(parameters.size());
-  for (size_t position = 0; position < parameters.size(); ++position) {
-    prefetch_ahead(gradients.reader(), parameters, position, true);
-    const py::handle parameter = PyTuple_GET_ITEM(parameters.ptr(), position);
-    const TensorRef gradient = gradient_of(parameter.ptr());
-    if (gradient.object == Py_None) {
-      Py_DECREF(Py_None);
-      continue;
-    }
-    gradients.adopt(gradient);
-    stepped.append(parameter);
-    states.append(state_of(parameter.ptr()));
-  }
-  return py::make_tuple(stepped, std::move(gradients), states);
-}
 
 TensorRef borrowed(py::handle object) { return {object.ptr(), nullptr}; }
 
@@ -135,6 +149,136 @@ bool is_negative_view(const Reader& reader, TensorRef tensor) {
   return answer;
 }
 
+std::optional<Precision> precision_named(py::handle name) {
+  for (uint32_t code = 0; PyUnicode_Check(name.ptr()) && code < std::size(kPrecisionNames);
+       ++code) {
+    if (!PyUnicode_CompareWithASCIIString(name.ptr(), kPrecisionNames[code]))
+      return Precision(code);
+  }
+  return {};
+}
+
+// Reads a plain Python number that lies in [0, end).
+bool read_number(py::handle item, double& number, double end = INFINITY) {
+  if (!PyFloat_Check(item.ptr()) && !PyLong_CheckExact(item.ptr())) return false;
+  number = PyFloat_AsDouble(item.ptr());
+  if (number == -1) PyErr_Clear();  // an int may be too large
+  return number >= 0 && number < end;
+}
+
+// A parameter group's hyperparameters.
+struct Group {
+  Settings settings{};
+  Precision precision{};
+  py::object lr_tensor{};  // only one that the host cannot read
+  int lr_device = -2;      // its index; -2 where no kernel runs
+
+  // Takes the forms that nearly all groups have, and returns false for any other. Python takes
+  // microseconds for a group, and layer-wise decay makes hundreds.
+  bool read_plain(const Reader& reader, PyObject* group, Precision by_default) {
+    const auto item = [&](Key key) { return look_up(group, keys[key]); };
+    const auto is = [&](Key key, PyObject* flag) { return item(key).ptr() == flag; };
+    const py::object lr = item(kLr), betas = item(kBetas), name = item(kPrecision);
+    const auto named = name.is_none() ? by_default : precision_named(name);
+    settings.maximize = is(kMaximize, Py_True);
+    if (!named || !(settings.maximize || is(kMaximize, Py_False))) return false;
+    precision = *named;
+    if (!is(kAmsgrad, Py_False) || !is(kDifferentiable, Py_False) || !is(kDecoupled, Py_True))
+      return false;
+    if (!PyTuple_CheckExact(betas.ptr()) && !PyList_CheckExact(betas.ptr())) return false;
+    return PySequence_Fast_GET_SIZE(betas.ptr()) == 2 &&
+           read_number(PySequence_Fast_GET_ITEM(betas.ptr(), 0), settings.beta1, 1) &&
+           read_number(PySequence_Fast_GET_ITEM(betas.ptr(), 1), settings.beta2, 1) &&
+           read_number(item(kEps), settings.eps) &&
+           read_number(item(kWeightDecay), settings.weight_decay) &&
+           (read_number(lr, settings.lr) || read_lr_tensor(reader, lr));
+  }
+
+  // Takes the `Settings` of backends/base.py, which Python has checked.
+  void read_checked(const Reader& reader, const py::tuple& checked) {
+    const auto number = [&](int at) { return checked[at].cast<double>(); };
+    settings = {{0}, number(1), number(2), number(3), number(4), 0, 0, checked[5].cast<bool>()};
+    precision = precision_named(checked[6]).value();
+    const py::object lr = checked[0];
+    if (PyFloat_Check(lr.ptr())) {
+      settings.lr = number(0);
+    } else if (!read_lr_tensor(reader, lr)) {
+      lr_tensor = lr;
+    }
+  }
+
+  bool read_lr_tensor(const Reader& reader, const py::object& tensor) {
+    Described lr{reader};
+    if (!lr.read(borrowed(tensor)) || !(lr.holds(DType::f32) || lr.holds(DType::f64))) return false;
+    if (lr.view.ndim || is_negative_view(reader, borrowed(tensor))) return false;
+    if (lr.view.device.device_id < 0) {
+      settings.lr = Scalar{lr.row.data, lr.holds(DType::f64), 0}.read();
+      settings.lr_bytes = 0;
+    } else {
+      settings.lr_address = lr.row.data, settings.lr_bytes = lr.row.bytes;
+      lr_tensor = tensor, lr_device = lr.view.device.device_id;
+    }
+    return true;
+  }
+};
+
+// The group of each parameter that has a gradient, by its position among those.
+struct Groups {
+  std::vector<Group> groups;
+  std::vector<uint32_t> index_of;
+
+  const Group& operator[](size_t position) const { return groups[index_of.at(position)]; }
+  // Returns the fields of `Settings` in backends/base.py.
+  py::tuple settings_of(size_t position) const {
+    const auto& [settings, precision, lr_tensor, lr_device] = (*this)[position];
+    return py::make_tuple(lr_tensor ? lr_tensor : py::float_(settings.lr), settings.beta1,
+                          settings.beta2, settings.eps, settings.weight_decay,
+                          bool(settings.maximize), kPrecisionNames[int(precision)]);
+  }
+};
+
+// Returns the parameters that have a gradient, the gradients, the state of each, which is None
+// before its first step, and their Groups. `check` reads each group that is not plain, or raises.
+// It reads them all if there is no default precision.
+py::tuple operands_of(const py::tuple& param_groups, const py::dict& state,
+                      const py::object& default_precision, const py::function& check) {
+  py::list parameters, stepped, states;
+  TensorList gradients;
+  Groups found{std::vector<Group>(param_groups.size()), {}};
+  std::vector<size_t> ends;
+  const std::optional<Precision> by_default = precision_named(default_precision);
+  for (Group& group : found.groups) {
+    const py::handle given = PyTuple_GET_ITEM(param_groups.ptr(), ends.size());
+    if (!by_default || !group.read_plain(gradients.reader(), given.ptr(), *by_default)) {
+      group.read_checked(gradients.reader(), check(given));
+    }
+    const py::object own = given[py::handle(keys[kParams])];
+    if (PyList_SetSlice(parameters.ptr(), PY_SSIZE_T_MAX, PY_SSIZE_T_MAX, own.ptr())) {
+      throw py::error_already_set();
+    }
+    ends.push_back(parameters.size());
+  }
+
+  GradientFinder gradient_of(gradients.reader());
+  const StateFinder state_of(state);
+  gradients.reserve(parameters.size());
+  for (size_t position = 0, index = 0; position < parameters.size(); ++position) {
+    prefetch_ahead(gradients.reader(), parameters, position, true);
+    const py::handle parameter = PyList_GET_ITEM(parameters.ptr(), position);
+    const TensorRef gradient = gradient_of(parameter.ptr());
+    if (gradient.object == Py_None) {
+      Py_DECREF(Py_None);
+      continue;
+    }
+    while (position >= ends[index]) ++index;
+    found.index_of.push_back(index);
+    gradients.adopt(gradient);
+    stepped.append(parameter);
+    states.append(state_of(parameter.ptr()));
+  }
+  return py::make_tuple(stepped, std::move(gradients), states, std::move(found));
+}
+
 // What a parameter's state holds, with None for what it lacks.
 struct OwnState {
   py::object step;
@@ -142,13 +286,13 @@ struct OwnState {
 };
 
 // This is a loop of its own, in which the processor can wait for several dicts at once.
-std::vector<OwnState> look_up_states(const py::list& states, Precision precision) {
+std::vector<OwnState> look_up_states(const py::list& states, const Groups& groups) {
   std::vector<OwnState> found(states.size());
   for (size_t position = 0; position < found.size(); ++position) {
     PyObject* own = PyList_GET_ITEM(states.ptr(), position);
-    found[position].step = look_up(own, step_key);
+    found[position].step = look_up(own, keys[kStep]);
     for (int state = 0; state < kStates; ++state) {
-      if (stored_as(state, precision) == Stored::absent) continue;
+      if (stored_as(state, groups[position].precision) == Stored::absent) continue;
       found[position].tensors[state] = look_up(own, state_keys[state]);
     }
   }
@@ -192,7 +336,8 @@ struct Operands {
   TensorList* gradients;
   py::list weights;
   std::vector<OwnState> states;
-  Precision precision;
+  const Groups& groups;
+  std::vector<uint32_t> shard_numbers;
   std::optional<TensorList> own_gradients{};
 
   // Puts local tensors in place of each parameter's DTensors, where all of them are laid out alike.
@@ -200,7 +345,8 @@ struct Operands {
   void unwrap(ShardReader shards) {
     for (size_t position = 0; position < states.size(); ++position) {
       const py::handle parameter = PyList_GET_ITEM(parameters.ptr(), position);
-      if (!shards.choose(parameter)) continue;
+      const std::optional<uint32_t> number = shards.choose(parameter);
+      if (!number) continue;
       const py::handle weight = PyList_GET_ITEM(weights.ptr(), position);
       const py::handle gradient = gradients->object(position);
       const auto is_present = [](py::handle item) { return item && !item.is_none(); };
@@ -212,6 +358,7 @@ struct Operands {
         parameters = parameters.attr("copy")(), weights = weights.attr("copy")();
         gradients = &own_gradients.emplace(py::cast(gradients));
       }
+      shard_numbers[position] = *number;
       parameters[position] = shards.local_of(parameter);
       gradients->replace(position, shards.local_of(gradient));
       if (is_present(weight)) weights[position] = shards.local_of(weight);
@@ -260,7 +407,10 @@ struct Operands {
       return false;
     row.gradient = other.row.data;
 
-    const Precision own = parameter.dtype == DType::bf16 ? precision : Precision::nearest;
+    const Group& group = groups[position];
+    row.settings = group.settings;
+    row.settings.shard = shard_numbers[position];
+    const Precision own = parameter.dtype == DType::bf16 ? group.precision : Precision::nearest;
     for (int state = 0; state < kStates; ++state) {
       if (stored_as(state, own) == Stored::absent) continue;
       if (!read_alike(borrowed(states[position].tensors[state]), stored_as(state, own)))
@@ -280,7 +430,7 @@ struct Operands {
     if (position + 6 >= states.size()) return;
     const auto ask = [&](py::handle far, py::handle nearer, py::handle nearest)
                          __attribute__((always_inline)) {
-                           if (!far) return;  // this precision has no such state
+                           if (!far || !nearer || !nearest) return;  // a precision without it
                            __builtin_prefetch(far.ptr());
                            prefetch_impl(guess_impl(nearer.ptr()));
                            prefetch_part(gradients->reader(), borrowed(nearest), Part::storage);
@@ -294,21 +444,21 @@ struct Operands {
 };
 
 // Returns the tables, and in list order the positions of the parameters that fit none.
+// `move(tensor, index)` copies a learning rate to a table's device.
 py::tuple tabulate_updates(py::list parameters, TensorList& gradients, py::list states,
-                           py::list weights, std::optional<std::vector<uint32_t>> slots,
-                           std::string_view precision_name,
-                           std::optional<py::tuple> dtensor_access) {
+                           const Groups& groups, py::list weights,
+                           std::optional<std::vector<uint32_t>> slots,
+                           const std::map<uint32_t, uint32_t>& shard_numbers,
+                           std::optional<py::tuple> dtensor_access, const py::function& move) {
   const size_t count = parameters.size();
-  for (const size_t size :
-       {gradients.size(), states.size(), weights.size(), slots ? slots->size() : count}) {
+  for (const size_t size : {gradients.size(), states.size(), groups.index_of.size(), weights.size(),
+                            slots ? slots->size() : count}) {
     if (size != count) throw py::value_error("need one of each operand a parameter");
   }
-  const auto name =
-      std::find(std::begin(kPrecisionNames), std::end(kPrecisionNames), precision_name);
-  if (name == std::end(kPrecisionNames)) throw py::value_error("unknown precision");
-  const auto precision = Precision(name - kPrecisionNames);
-
-  Operands operands{parameters, &gradients, weights, look_up_states(states, precision), precision};
+  Operands operands{parameters, &gradients,
+                    weights,    look_up_states(states, groups),
+                    groups,     std::vector<uint32_t>(count)};
+  for (const auto [position, number] : shard_numbers) operands.shard_numbers.at(position) = number;
   if (dtensor_access) operands.unwrap(ShardReader(*dtensor_access));
   std::vector<Candidate> candidates(count);
   Written written;
@@ -319,20 +469,42 @@ py::tuple tabulate_updates(py::list parameters, TensorList& gradients, py::list 
   // Parameters that share memory would race in a kernel, so they are stepped one at a time.
   written.for_each_shared([&](uint32_t position) { candidates[position].taken = false; });
 
-  std::vector<UpdateTable> tables;
-  std::vector<uint32_t> fallback;
+  std::vector<uint32_t> taken, fallback;
   for (uint32_t position = 0; position < count; ++position) {
+    (candidates[position].taken ? taken : fallback).push_back(position);
+  }
+  const auto by_kind = [&](uint32_t a, uint32_t b) {
+    return candidates[a].row.kind() < candidates[b].row.kind();
+  };
+  if (!std::is_sorted(taken.begin(), taken.end(), by_kind))
+    std::stable_sort(taken.begin(), taken.end(), by_kind);
+
+  std::vector<UpdateTable> tables;
+  std::map<std::pair<PyObject*, int>, Group> moved;  // by the learning rate and the device
+  for (const uint32_t position : taken) {
     Candidate& each = candidates[position];
-    if (!each.taken) {
-      fallback.push_back(position);
-      continue;
-    }
     auto table = std::find_if(tables.begin(), tables.end(), [&](const UpdateTable& other) {
       return other.device.device_id == each.device.device_id;
     });
     if (table == tables.end()) {
-      table = tables.insert(table, UpdateTable{each.device, {}, {}});
-      table->rows.reserve(count - position);
+      table = tables.insert(table, UpdateTable{each.device, {}, {}, {}});
+      table->rows.reserve(taken.size());
+    }
+    const Group& group = groups[position];
+    if (const int index = each.device.device_id; group.lr_tensor && group.lr_device != index) {
+      const auto [entry, is_new] = moved.try_emplace({group.lr_tensor.ptr(), index});
+      Group& copy = entry->second;
+      if (is_new && !copy.read_lr_tensor(gradients.reader(),
+                                         table->moved.emplace_back(move(group.lr_tensor, index)))) {
+        throw py::value_error("lr is a tensor that has no value; pass a number");
+      }
+      Settings& settings = each.row.settings;
+      settings.lr_bytes = copy.settings.lr_bytes;
+      if (settings.lr_bytes) {
+        settings.lr_address = copy.settings.lr_address;
+      } else {
+        settings.lr = copy.settings.lr;
+      }
     }
     each.row.first_chunk = table->chunks;
     table->chunks = each.row.end_chunk();
@@ -361,9 +533,8 @@ py::dict declared_state() {
 }  // namespace
 
 void bind_gather_update(py::module_& module) {
-  using namespace py::literals;
   for (int i = 0; i < kStates; ++i) state_keys[i] = PyUnicode_InternFromString(kStateKeys[i]);
-  step_key = PyUnicode_InternFromString("step");
+  for (int i = 0; i < kKeys; ++i) keys[i] = PyUnicode_InternFromString(kKeyNames[i]);
 
   module.attr("CHUNK_ELEMENTS") = kChunkElements;
   module.attr("UPDATE_ROW_WORDS") = sizeof(UpdateRow) / 8;
@@ -371,7 +542,7 @@ void bind_gather_update(py::module_& module) {
   py::class_<UpdateTable>(module, "UpdateTable")
       .def_property_readonly("index",
                              [](const UpdateTable& table) { return table.device.device_id; })
-      .def_readonly("chunks", &UpdateTable::chunks)
+      .def("runs", &UpdateTable::runs)
       .def("__len__", [](const UpdateTable& table) { return table.rows.size(); })
       .def("rows",
            [](const UpdateTable& table) {
@@ -382,9 +553,9 @@ void bind_gather_update(py::module_& module) {
       .def("scratch_size",
            [](const UpdateTable& table) { return table.rows.size() * sizeof(AdvancedRow) / 8; })
       .def("stream", [](const UpdateTable& table) { return current_stream(table.device); });
-  module.def("operands_of", operands_of, "parameters"_a, "state"_a);
-  module.def("tabulate_updates", tabulate_updates, "parameters"_a, "gradients"_a, "states"_a,
-             "weights"_a, "slots"_a, "precision"_a, "dtensor_access"_a);
+  py::class_<Groups>(module, "Groups").def("settings_of", &Groups::settings_of);
+  module.def("operands_of", operands_of);
+  module.def("tabulate_updates", tabulate_updates);
 }
 
 }  // namespace gradnorm

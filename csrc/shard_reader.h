@@ -1,29 +1,41 @@
 // Finds the local tensors of DTensors that are laid out as their parameter is.
 #pragma once
 
-#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <optional>
+#include <vector>
 
 namespace gradnorm {
 
 class ShardReader {
  public:
-  // `access` is DTensor, and the getters of its local tensor, its spec, and the layout in a spec.
+  // `access` is DTensor, the getters of its local tensor, its spec and the layout in a spec, and
+  // `shard_number` of stages/update.py.
   explicit ShardReader(const pybind11::tuple& access)
-      : type_(access[0]), local_of_(access[1]), spec_of_(access[2]), layout_of_(access[3]) {}
+      : type_(access[0]),
+        local_of_(access[1]),
+        spec_of_(access[2]),
+        layout_of_(access[3]),
+        number_of_(access[4]) {}
 
   bool is_dtensor(pybind11::handle item) const {
     return reinterpret_cast<PyObject*>(Py_TYPE(item.ptr())) == type_.ptr();
   }
 
-  // Makes this the parameter that others must be like. False if it is no DTensor, or a Partial one.
-  bool choose(pybind11::handle parameter) {
-    if (!is_dtensor(parameter)) return false;
+  // Makes this the parameter that others must be like, and returns the number of this rank's shard.
+  // There is none if it is no DTensor, or a Partial one.
+  std::optional<uint32_t> choose(pybind11::handle parameter) {
+    if (!is_dtensor(parameter)) return {};
     spec_ = equal_spec_ = call(spec_of_, parameter);
     layout_ = call(layout_of_, spec_);
-    for (const pybind11::handle placement : pybind11::tuple(layout_[1])) {
-      if (placement.attr(is_partial_)().cast<bool>()) return false;
+    const pybind11::object mesh = layout_[0], placements = layout_[1];
+    for (const Sharding& known : shardings_) {
+      if (known.mesh.is(mesh) && known.placements.equal(placements)) return known.number;
     }
-    return true;
+    const auto number = number_of_(mesh, placements).cast<std::optional<uint32_t>>();
+    if (shardings_.size() < 8) shardings_.push_back({mesh, placements, number});
+    return number;
   }
 
   // Whether the item is a DTensor with the mesh, placements and shape of the chosen parameter.
@@ -47,9 +59,14 @@ class ShardReader {
     return pybind11::reinterpret_steal<pybind11::object>(result);
   }
 
-  pybind11::object type_, local_of_, spec_of_, layout_of_;
-  pybind11::object is_partial_ =
-      pybind11::reinterpret_steal<pybind11::object>(PyUnicode_InternFromString("is_partial"));
+  // A model has few of these, so Python is asked once for each.
+  struct Sharding {
+    pybind11::object mesh, placements;
+    std::optional<uint32_t> number;
+  };
+
+  pybind11::object type_, local_of_, spec_of_, layout_of_, number_of_;
+  std::vector<Sharding> shardings_;
   pybind11::object spec_, equal_spec_;
   pybind11::tuple layout_;
 };

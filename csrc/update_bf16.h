@@ -17,19 +17,27 @@ GRADNORM_INLINE auto magnitude_of(Bits x) {
   return Math::to_float(x & 0x7fffffff);
 }
 
-// Returns 32 random bits. They follow from what the step reads and not from what it computes, so
-// they are the same on every backend, at every position, and under any clipping coefficient.
+// What an element's place in its tensor, and the step, add to its random bits. The keys of
+// neighbours are kSpread apart.
+GRADNORM_INLINE uint32_t key_of(uint32_t seed, uint32_t place) { return seed + place * kSpread; }
+
+// Returns 32 random bits. The weight and the gradient set apart two tensors that have the same
+// keys. They are as the step reads them, so the bits are the same on every backend.
 template <class Bits>
-GRADNORM_INLINE Bits noise_for(uint32_t seed, Bits weight, Bits gradient, Bits exp_avg,
-                               Bits exp_avg_sq) {
-  return scramble((weight | gradient >> 16) ^ seed, exp_avg | exp_avg_sq >> 16);
+GRADNORM_INLINE Bits noise_for(Bits key, Bits weight, Bits gradient) {
+  return scramble(key + (weight | gradient >> 16));
 }
+
+// Three draws of 16 bits come from those 32: the upper halves of their products with these. They
+// are powers of a random number generator's multiplier, and so spread evenly over all triples.
+constexpr uint32_t kForWeight = 0x93d765dd, kForExpAvg = kForWeight * kForWeight,
+                   kForExpAvgSq = kForExpAvg * kForWeight;
 
 // The upper half of the result is x rounded away from zero with the probability that its lower half
 // gives. A finite x stays finite. A NaN here is quiet, so its upper half is a NaN as it stands.
 template <class Math, class Bits>
-GRADNORM_INLINE Bits round_stochastically(Bits x, Bits noise) {
-  return x + (magnitude_of<Math>(x) < kLargestBf16 ? noise & 0xffff : Bits{});
+GRADNORM_INLINE Bits round_stochastically(Bits x, Bits draw) {
+  return x + (magnitude_of<Math>(x) < kLargestBf16 ? draw : Bits{});
 }
 
 // Returns the fp32 weight, given the remainder extended by its sign. The user may have overwritten
@@ -62,9 +70,9 @@ struct Element {
 
 // Takes the step in fp32.
 template <Precision kPrecision, class Math, class Bits>
-GRADNORM_INLINE void step_bf16(const AdamW<float>& rule, uint32_t seed, Bits gradient,
+GRADNORM_INLINE void step_bf16(const AdamW<float>& rule, Bits key, Bits gradient,
                                Element<Bits>& x) {
-  x.noise = noise_for(seed, x.weight, gradient, x.exp_avg, x.exp_avg_sq);
+  x.noise = noise_for(key, x.weight, gradient);
   if constexpr (has_remainder(kPrecision)) x.weight = add_remainder<Math>(x.weight, x.remainder);
   auto parameter = Math::to_float(x.weight);
   auto mean = Math::to_float(x.exp_avg), square = Math::to_float(x.exp_avg_sq);
@@ -80,11 +88,11 @@ GRADNORM_INLINE void round_bf16(Element<Bits>& x) {
   if constexpr (has_remainder(kPrecision)) {
     x.remainder = split_remainder<Math>(x.weight);
   } else {
-    x.weight = round_stochastically<Math>(x.weight, x.noise >> 16);
+    x.weight = round_stochastically<Math>(x.weight, x.noise * kForWeight >> 16);
   }
   if constexpr (kPrecision != Precision::fp32) {
-    x.exp_avg = round_stochastically<Math>(x.exp_avg, x.noise >> 8);
-    x.exp_avg_sq = round_stochastically<Math>(x.exp_avg_sq, x.noise);
+    x.exp_avg = round_stochastically<Math>(x.exp_avg, x.noise * kForExpAvg >> 16);
+    x.exp_avg_sq = round_stochastically<Math>(x.exp_avg_sq, x.noise * kForExpAvgSq >> 16);
   }
 }
 

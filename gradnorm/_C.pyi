@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 CHUNK_BYTES: int
@@ -34,12 +34,15 @@ class Table:
 
 class UpdateTable:
     index: int
-    chunks: int
     def __len__(self) -> int: ...
     def rows(self) -> bytes: ...
+    def runs(self) -> list[list[int]]: ...
     def positions(self) -> list[int]: ...
     def scratch_size(self) -> int: ...
     def stream(self) -> int: ...
+
+class Groups:
+    def settings_of(self, position: int) -> tuple[Any, ...]: ...
 
 class OneTable(Table):
     tensors: TensorList
@@ -62,15 +65,22 @@ def use_reader(address: int) -> None: ...
 def tabulate(
     tensors: Sequence[Any], counted: bytes | None, as_bytes: bool
 ) -> tuple[list[Table], list[int], int]: ...
-def operands_of(parameters: tuple[Any, ...], state: dict[Any, Any]) -> tuple[list[Any], ...]: ...
+def operands_of(
+    param_groups: tuple[dict[str, Any], ...],
+    state: dict[Any, Any],
+    default_precision: str | None,
+    check: Callable[[Any], tuple[Any, ...]],
+) -> tuple[list[Any], TensorList, list[Any], Groups]: ...
 def tabulate_updates(
     parameters: list[Any],
-    gradients: list[Any],
+    gradients: TensorList,
     states: list[Any],
+    groups: Groups,
     weights: list[Any],
     slots: list[int] | None,
-    precision: str,
+    shard_numbers: dict[int, int],
     dtensor_access: tuple[Any, ...] | None,
+    move: Callable[[Any, int], Any],
 ) -> tuple[list[UpdateTable], list[int]]: ...
 def current_stream(index: int) -> int: ...
 def contents_of(containers: list[Any]) -> tuple[Any, ...]: ...

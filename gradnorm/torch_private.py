@@ -101,6 +101,14 @@ def reads_found_inf(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "__dict__", {}).get("_step_supports_amp_scaling"))
 
 
+def set_reads_found_inf(optimizer: Any, reads: bool) -> None:
+    optimizer._step_supports_amp_scaling = reads
+
+
+def is_fsdp1_parameter(parameter: Any) -> bool:
+    return bool(getattr(parameter, "_fsdp_flattened", False))
+
+
 _FEATURE = "a Clipper's step with gradnorm's AdamW"
 _GLOBAL_PRE_HOOKS = find("torch.optim.optimizer._global_optimizer_pre_hooks", _FEATURE)
 _GLOBAL_POST_HOOKS = find("torch.optim.optimizer._global_optimizer_post_hooks", _FEATURE)

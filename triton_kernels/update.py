@@ -8,54 +8,88 @@ import triton.language as tl
 
 from gradnorm import _C
 
-from .table import BF16, F32, F64, SLOT_BITS, TILE_BYTES, decode, encode, only_if, read
-from .update_bf16 import add_remainder, noise_for, round_stochastically, scramble, split_remainder
+from .table import BF16, F32, F64, SLOT_BITS, TILE_BYTES, decode, encode, only_if
+from .update_bf16 import (
+    SPREAD,
+    add_remainder,
+    draws_for,
+    round_stochastically,
+    scramble,
+    split_remainder,
+)
 
 CHUNK_ELEMENTS, ROW_WORDS = tl.constexpr(_C.CHUNK_ELEMENTS), tl.constexpr(_C.UPDATE_ROW_WORDS)
 SLOT_MASK, THREADS = tl.constexpr(_C.MAX_TENSORS - 1), tl.constexpr(TILE_BYTES.value // 16)
 # These are the words of an UpdateRow.
 PARAMETER, GRADIENT, EXP_AVG, EXP_AVG_SQ, HIGH, LOW = (tl.constexpr(word) for word in range(6))
-WEIGHT, STEP, ELEMENTS, CHUNK_AND_TAG = (tl.constexpr(word) for word in range(6, 10))
+WEIGHT, ELEMENTS, CHUNK_AND_TAG, STEP, LR = (tl.constexpr(word) for word in range(6, 11))
+BETA1, BETA2, EPS, WEIGHT_DECAY, SHARD_AND_FLAGS = (tl.constexpr(word) for word in range(11, 16))
 NEAREST, STOCHASTIC, FP32_WEIGHTS, FP32 = (tl.constexpr(code) for code in range(4))
 # advance_kernel leaves these words for each row, as in AdvancedRow.
-FACTOR, DECAY, STEP_SIZE, CORRECTION, SEED, ADVANCED_WORDS = (tl.constexpr(i) for i in range(6))
+FACTOR, DECAY, STEP_SIZE, CORRECTED_EPS = (tl.constexpr(word) for word in range(4))
+SEED, SKIPS, WRITES_BACK, ADVANCED_WORDS = (tl.constexpr(word) for word in range(4, 8))
 # A program takes no fewer rows than it has threads, also on AMD, so that only one thread reads each
 # step count.
 ADVANCED_ROWS = tl.constexpr(512)
 
 
-@triton.jit(do_not_specialize=["count", "lr", "log_beta1", "log_beta2", "weight_decay"])
+@triton.jit
+def number_at(word: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(word, inside, 0).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def one_minus_power(beta: tl.tensor, step: tl.tensor) -> tl.tensor:
+    return tl.where(beta > 0, 1 - tl.exp(step * tl.log(tl.where(beta > 0, beta, 0.5))), 1)
+
+
+@triton.jit
+def read_lr(row: tl.tensor, lr_bytes: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    word = tl.load(row + LR, inside, 0)
+    single = tl.load(word.to(tl.pointer_type(tl.float32)), lr_bytes == 4, 0).to(tl.float64)
+    double = tl.load(word.to(tl.pointer_type(tl.float64)), lr_bytes == 8, 0)
+    return tl.where(lr_bytes == 0, word.to(tl.float64, bitcast=True), single + double)
+
+
+@triton.jit(do_not_specialize=["count", "writes_back"])
 def advance_kernel(
     rows: tl.tensor,
     count: tl.int32,
     advanced: tl.tensor,
     factors: tl.tensor,
     skipped: tl.tensor,
-    lr: tl.tensor,
-    log_beta1: tl.int64,
-    log_beta2: tl.int64,
-    weight_decay: tl.int64,
+    writes_back: tl.int32,
 ) -> None:
+    """As `advance` in csrc/update.h."""
     index = tl.program_id(0) * ADVANCED_ROWS + tl.arange(0, ADVANCED_ROWS)
     inside = index < count
+    steps = inside
     if skipped is not None:
-        inside = only_if(tl.load(skipped) == 0, inside)
+        steps = only_if(tl.load(skipped) == 0, inside)
     row, out = rows + ROW_WORDS * index, advanced + ADVANCED_WORDS * index
     counter = tl.load(row + STEP, inside, 0).to(tl.pointer_type(tl.float32))
-    counted = tl.load(counter, inside, 0) + 1
-    tl.store(counter, counted, inside)
+    old = tl.load(counter, inside, 0)
+    counted = tl.where(old < 2.0**24, old + 1, tl.where(old < 2.0**25, old + 2, 2.0**24))
+    tl.store(counter, counted, steps)
 
-    step, rate = counted.to(tl.float64), read(lr)
     factor = tl.full([ADVANCED_ROWS], 1, tl.float64)
     if factors is not None:
         slot = (tl.load(row + CHUNK_AND_TAG, inside, 0) >> 32) & SLOT_MASK
         factor = tl.load(factors + slot, inside, 1)
     tl.store(out + FACTOR, factor, inside)
-    tl.store(out + DECAY, 1 - rate * read(weight_decay), inside)
-    tl.store(out + STEP_SIZE, rate / (1 - tl.exp(step * read(log_beta1))), inside)
-    tl.store(out + CORRECTION, 1 / tl.sqrt(1 - tl.exp(step * read(log_beta2))), inside)
-    number = counted.to(tl.int64).to(tl.uint32)
-    tl.store(out + SEED, scramble(scramble(number, number), number).to(tl.float64), inside)
+    tl.store(out + SKIPS, tl.where(steps, 0.0, 1.0), inside)
+    tl.store(out + WRITES_BACK, tl.where(factor == 1, 0, writes_back).to(tl.float64), inside)
+
+    last = tl.load(row + SHARD_AND_FLAGS, inside, 0)
+    step, rate = counted.to(tl.float64), read_lr(row, (last >> 32) & 0xFFFF, inside)
+    correction = tl.sqrt(one_minus_power(number_at(row + BETA2, inside), step))
+    step_size = rate * correction / one_minus_power(number_at(row + BETA1, inside), step)
+    tl.store(out + DECAY, 1 - rate * number_at(row + WEIGHT_DECAY, inside), inside)
+    tl.store(out + STEP_SIZE, step_size, inside)
+    tl.store(out + CORRECTED_EPS, number_at(row + EPS, inside) * correction, inside)
+    of_step = scramble(counted.to(tl.int64).to(tl.uint32) * SPREAD + last.to(tl.uint32))
+    seed = scramble(of_step * SPREAD + tl.load(row + ELEMENTS, inside, 0).to(tl.uint32))
+    tl.store(out + SEED, seed.to(tl.float64), inside)
 
 
 @triton.jit
@@ -83,12 +117,37 @@ def lanes_at(
 
 
 @triton.jit
+def factors_of(advanced: tl.tensor, REAL: tl.constexpr) -> tuple:
+    """A factor below fp32's normal range is applied in two steps, the first of them exact."""
+    factor = tl.load(advanced + FACTOR)
+    tiny = (factor < 2.0**-100) & (REAL != tl.float64)
+    return tl.where(tiny, 2.0**-100, 1.0).to(REAL), tl.where(tiny, factor * 2.0**100, factor).to(
+        REAL
+    )
+
+
+@triton.jit
+def scale_gradient(
+    row: tl.tensor, advanced: tl.tensor, first: tl.tensor, count: tl.tensor, RAW: tl.constexpr
+) -> None:
+    """All that a skipped step writes. Skips are rare, so it takes single elements."""
+    lanes = tl.arange(0, THREADS)
+    gradients = lanes_at(row + GRADIENT, first, lanes, RAW, 1)
+    first_factor, second_factor = factors_of(
+        advanced, tl.float64 if RAW == tl.float64 else tl.float32
+    )
+    for start in range(0, count, THREADS):
+        inside = start + lanes < count
+        gradient = decode(tl.load(gradients + start, inside, 0)) * first_factor * second_factor
+        tl.store(gradients + start, encode(gradient, RAW), inside)
+
+
+@triton.jit
 def update_lanes(
     row: tl.tensor,
     advanced: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
-    settings: tl.tuple,
     RAW: tl.constexpr,
     PRECISION: tl.constexpr,
     COUNT: tl.constexpr,
@@ -108,17 +167,16 @@ def update_lanes(
     has_weight = tl.load(row + WEIGHT) != 0
     weight_dtype = (tl.load(row + CHUNK_AND_TAG) >> (32 + SLOT_BITS + 2)) & 3
 
-    beta1, gain1 = settings[0].to(REAL), settings[1].to(REAL)
-    beta2, gain2 = settings[2].to(REAL), (1 - settings[2]).to(REAL)
-    eps, decay = settings[3].to(REAL), tl.load(advanced + DECAY).to(REAL)
+    wide_beta1 = tl.load(row + BETA1).to(tl.float64, bitcast=True)
+    wide_beta2 = tl.load(row + BETA2).to(tl.float64, bitcast=True)
+    maximize = (tl.load(row + SHARD_AND_FLAGS) >> 48) != 0
+    beta1, gain1 = wide_beta1.to(REAL), tl.where(maximize, wide_beta1 - 1, 1 - wide_beta1).to(REAL)
+    beta2, gain2 = wide_beta2.to(REAL), (1 - wide_beta2).to(REAL)
+    eps, decay = tl.load(advanced + CORRECTED_EPS).to(REAL), tl.load(advanced + DECAY).to(REAL)
     step_size = tl.load(advanced + STEP_SIZE).to(REAL)
-    correction = tl.load(advanced + CORRECTION).to(REAL)
+    first_factor, second_factor = factors_of(advanced, REAL)
+    writes_back = tl.load(advanced + WRITES_BACK) != 0
     seed = tl.load(advanced + SEED).to(tl.int64).to(tl.uint32)
-    factor = tl.load(advanced + FACTOR)
-    # A factor below fp32's normal range is applied in two steps, the first of them exact.
-    tiny = (factor < 2.0**-100) & (REAL != tl.float64)
-    first_factor = tl.where(tiny, 2.0**-100, 1.0).to(REAL)
-    second_factor = tl.where(tiny, factor * 2.0**100, factor).to(REAL)
 
     for start in range(0, count, lanes.shape[0]):
         inside = start + lanes < count
@@ -134,18 +192,21 @@ def update_lanes(
 
         # The fused operations are spelled out, so that they round as the other kernels do.
         gradient = decode(old_gradient) * first_factor * second_factor
+        if writes_back:
+            tl.store(gradients + start, encode(gradient, RAW), inside)
         mean = tl.fma(decode(old_mean), beta1, gain1 * gradient)
         square = tl.fma(decode(old_square), beta2, gain2 * gradient * gradient)
         if REAL == tl.float64:
-            direction = mean / tl.fma(tl.sqrt(square), correction, eps)
+            direction = mean / (tl.sqrt(square) + eps)
         else:  # in fp32, tl.sqrt and / are approximations
-            direction = tl.div_rn(mean, tl.fma(tl.sqrt_rn(square), correction, eps))
+            direction = tl.div_rn(mean, tl.sqrt_rn(square) + eps)
         parameter = tl.fma(parameter, decay, -step_size * direction)
 
         if PRECISION == STOCHASTIC or PRECISION == FP32_WEIGHTS:
-            noise = noise_for(seed, old_weight, old_gradient, old_mean, old_square)
-            tl.store(exp_avgs + start, round_stochastically(mean, noise >> 8), inside)
-            tl.store(exp_avg_sqs + start, round_stochastically(square, noise), inside)
+            key = seed + (first.to(tl.uint32) + (start + lanes).to(tl.uint32)) * SPREAD
+            for_weight, for_mean, for_square = draws_for(key, old_weight, old_gradient)
+            tl.store(exp_avgs + start, round_stochastically(mean, for_mean), inside)
+            tl.store(exp_avg_sqs + start, round_stochastically(square, for_square), inside)
         else:
             tl.store(exp_avgs + start, encode(mean, MOMENT), inside)
             tl.store(exp_avg_sqs + start, encode(square, MOMENT), inside)
@@ -154,7 +215,7 @@ def update_lanes(
             tl.store(highs + start, high, inside)
             tl.store(lows + start, low, inside)
         elif PRECISION == STOCHASTIC:
-            new_weight = round_stochastically(parameter, noise >> 16)
+            new_weight = round_stochastically(parameter, for_weight)
         else:
             new_weight = encode(parameter, RAW)
         tl.store(parameters + start, new_weight, inside)
@@ -167,60 +228,33 @@ def update_lanes(
                 tl.store(weights + start, bits, inside)
 
 
-@triton.jit
-def update_chunk(
-    row: tl.tensor,
-    advanced: tl.tensor,
-    first: tl.tensor,
-    settings: tl.tuple,
-    RAW: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
-    # A thread takes 16 bytes of the widest tensors, so that a warp's accesses have no gaps.
-    COUNT: tl.constexpr = 4 if PRECISION == FP32 else 128 // RAW.primitive_bitwidth
-    count = tl.minimum(tl.load(row + ELEMENTS) - first, CHUNK_ELEMENTS).to(tl.int32)
-    addresses = tl.load(row + PARAMETER)
-    for word in tl.static_range(GRADIENT, STEP):
-        addresses |= tl.load(row + word)
-    if (addresses % 16 == 0) & (count % COUNT == 0):
-        update_lanes(row, advanced, first, count, settings, RAW, PRECISION, COUNT)
-    else:
-        update_lanes(row, advanced, first, count, settings, RAW, PRECISION, 1)
-
-
-@triton.jit(do_not_specialize=["count", "chunks", "beta1", "gain1", "beta2", "eps"])
+@triton.jit(do_not_specialize=["count", "end_chunk"])
 def update_kernel(
     rows: tl.tensor,
     count: tl.int32,
-    chunks: tl.int32,
+    end_chunk: tl.int32,
     advanced: tl.tensor,
-    skipped: tl.tensor,
-    beta1: tl.int64,
-    gain1: tl.int64,
-    beta2: tl.int64,
-    eps: tl.int64,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
-    """`gain1` is the gradient's share of exp_avg: 1 - beta1, with the other sign to maximize."""
-    settings = read(beta1), read(gain1), read(beta2), read(eps)
-    end = chunks
-    if skipped is not None:
-        end = tl.where(tl.load(skipped) == 0, chunks, 0)
-    for i in range(tl.program_id(0), end, tl.num_programs(0)):
-        index = chunks - 1 - i  # backwards, because what measure read last is still in the cache
-        position = find_update_row(rows, count, index)
-        row, own = rows + ROW_WORDS * position, advanced + ADVANCED_WORDS * position
-        word = tl.load(row + CHUNK_AND_TAG)
-        first = (index - word.to(tl.int32)).to(tl.int64) * CHUNK_ELEMENTS
-        dtype, precision = (word >> (32 + SLOT_BITS)) & 3, (word >> (32 + SLOT_BITS + 4)) & 3
-        if dtype == F32:
-            update_chunk(row, own, first, settings, tl.float32, NEAREST)
-        elif dtype == F64:
-            update_chunk(row, own, first, settings, tl.float64, NEAREST)
-        elif precision == STOCHASTIC:  # bf16 travels as uint16, as in `decode`
-            update_chunk(row, own, first, settings, tl.uint16, STOCHASTIC)
-        elif precision == FP32_WEIGHTS:
-            update_chunk(row, own, first, settings, tl.uint16, FP32_WEIGHTS)
-        elif precision == FP32:
-            update_chunk(row, own, first, settings, tl.uint16, FP32)
-        else:
-            update_chunk(row, own, first, settings, tl.uint16, NEAREST)
+    """Each program steps one of the chunks before `end_chunk`, whose rows are of one kind."""
+    # bf16 travels as uint16, as in `decode`.
+    RAW: tl.constexpr = tl.float32 if DTYPE == F32 else tl.float64 if DTYPE == F64 else tl.uint16
+    # A thread takes 16 bytes of the widest tensors, so that a warp's accesses have no gaps.
+    COUNT: tl.constexpr = 4 if PRECISION == FP32 else 128 // RAW.primitive_bitwidth
+    # Chunks go backwards, because what measure read last is still in the cache.
+    index = end_chunk - 1 - tl.program_id(0)
+    position = find_update_row(rows, count, index)
+    row, own = rows + ROW_WORDS * position, advanced + ADVANCED_WORDS * position
+    first = (index - tl.load(row + CHUNK_AND_TAG).to(tl.int32)).to(tl.int64) * CHUNK_ELEMENTS
+    elements = tl.minimum(tl.load(row + ELEMENTS) - first, CHUNK_ELEMENTS).to(tl.int32)
+    addresses = tl.load(row + PARAMETER)
+    for word in tl.static_range(GRADIENT, ELEMENTS):
+        addresses |= tl.load(row + word)
+    if tl.load(own + SKIPS) != 0:
+        if tl.load(own + WRITES_BACK) != 0:
+            scale_gradient(row, own, first, elements, RAW)
+    elif (addresses % 16 == 0) & (elements % COUNT == 0):
+        update_lanes(row, own, first, elements, RAW, PRECISION, COUNT)
+    else:
+        update_lanes(row, own, first, elements, RAW, PRECISION, 1)

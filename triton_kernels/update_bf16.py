@@ -6,36 +6,28 @@ import triton.language as tl
 # These are the bits of fp32 magnitudes.
 LARGEST_BF16, ROUNDS_TO_INFINITY = tl.constexpr(0x7F7F0000), tl.constexpr(0x7F7F8000)
 INFINITY, MAGNITUDE = tl.constexpr(0x7F800000), tl.constexpr(0x7FFFFFFF)
+SPREAD, MULTIPLIER = tl.constexpr(0x9E3779B1), tl.constexpr(0x93D765DD)
 
 
 @triton.jit
-def scramble(first: tl.tensor, second: tl.tensor) -> tl.tensor:
-    x = first * 0x9E3779B1
-    x = ((x ^ (x >> 16)) + second) * 0x85EBCA6B
-    return x ^ (x >> 16)
+def scramble(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    return x ^ (x >> 13)
 
 
 @triton.jit
-def side_by_side(high: tl.tensor, low: tl.tensor) -> tl.tensor:
-    return (high.to(tl.uint32) << 16) | low.to(tl.uint32)
+def draws_for(key: tl.tensor, weight: tl.tensor, gradient: tl.tensor) -> tuple:
+    """Return 16 random bits for each element of the raw weight, of exp_avg and of exp_avg_sq."""
+    noise = scramble(key + ((weight.to(tl.uint32) << 16) | gradient.to(tl.uint32)))
+    for_weight = noise * MULTIPLIER
+    for_exp_avg = for_weight * MULTIPLIER
+    return for_weight >> 16, for_exp_avg >> 16, (for_exp_avg * MULTIPLIER) >> 16
 
 
 @triton.jit
-def noise_for(
-    seed: tl.tensor,
-    weight: tl.tensor,
-    gradient: tl.tensor,
-    exp_avg: tl.tensor,
-    exp_avg_sq: tl.tensor,
-) -> tl.tensor:
-    """Return 32 random bits for each element, from the raw bf16 values that the step reads."""
-    return scramble(side_by_side(weight, gradient) ^ seed, side_by_side(exp_avg, exp_avg_sq))
-
-
-@triton.jit
-def round_stochastically(x: tl.tensor, noise: tl.tensor) -> tl.tensor:
+def round_stochastically(x: tl.tensor, draw: tl.tensor) -> tl.tensor:
     bits = x.to(tl.uint32, bitcast=True)
-    bits = tl.where((bits & MAGNITUDE) < LARGEST_BF16, bits + (noise & 0xFFFF), bits)
+    bits = tl.where((bits & MAGNITUDE) < LARGEST_BF16, bits + draw, bits)
     return (bits >> 16).to(tl.uint16)
 
 

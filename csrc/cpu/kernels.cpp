@@ -44,14 +44,14 @@ const ChunkKernels* kernels = supported().front();
 constexpr int64_t kParallelBytes = 256 << 10;
 
 int64_t bytes_of(const Row& row) { return row.bytes; }
-int64_t bytes_of(const UpdateRow& row) { return 4 * row.elements * item_size(row.dtype()); }
+int64_t bytes_of(const AdvancedRow& row) { return 4 * row.elements * item_size(row.dtype()); }
 
 // Small tensors lie scattered, and each ends before the processor has seen that it is being read.
 GRADNORM_INLINE void prefetch_start(const char* data) {
   for (int at = 0; data && at < 256; at += 64) __builtin_prefetch(data + at);
 }
 GRADNORM_INLINE void prefetch_start(const Row& row) { prefetch_start(row.data); }
-GRADNORM_INLINE void prefetch_start(const UpdateRow& row) {
+GRADNORM_INLINE void prefetch_start(const AdvancedRow& row) {
   prefetch_start(row.parameter), prefetch_start(row.gradient);
   for (const char* state : row.state) prefetch_start(state);
 }
@@ -169,15 +169,13 @@ void fingerprint(Rows table, uint64_t* out, int threads) {
   });
 }
 
-void update(UpdateRows table, Settings settings, AdvancedRow* scratch, int threads) {
-  if (settings.skips()) return;
+void update(UpdateRows table, Clip clip, AdvancedRow* scratch, int threads) {
+  if (clip.skips() && !clip.writes_back) return;
   for (int i = 0; i < table.count; ++i) {
     __builtin_prefetch(table.rows[std::min(i + 8, table.count - 1)].step);
-    scratch[i] = advance(table.rows[i], settings);
+    scratch[i] = advance(table.rows[i], clip);
   }
-  for_each_chunk(
-      RowsOf<AdvancedRow>{scratch, table.count}, threads, true,
-      [&](const AdvancedRow& row, uint32_t index) { kernels->update(row, index, settings); });
+  for_each_chunk(RowsOf<AdvancedRow>{scratch, table.count}, threads, true, kernels->update);
 }
 
 }  // namespace gradnorm::cpu

@@ -15,7 +15,7 @@ double chunk_norm(const Row& row, uint32_t index, double p);
 void statistics(Rows table, double p, Norms out, Tally* tallies, int threads);
 void apply(Rows table, Write write, int threads);
 void fingerprint(Rows table, uint64_t* out, int threads);
-void update(UpdateRows table, Settings settings, AdvancedRow* scratch, int threads);
+void update(UpdateRows table, Clip clip, AdvancedRow* scratch, int threads);
 
 // The instruction sets that this processor runs, best first. The first is in use at the start.
 std::vector<const ChunkKernels*> supported();

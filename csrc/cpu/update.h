@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "../update_bf16.h"
-#include "pack.h"
+#include "apply.h"
 
 namespace gradnorm::cpu {
 namespace {
@@ -82,6 +82,17 @@ GRADNORM_INLINE void prefetch(const UpdateChunk& chunk, int element) {
   if (chunk.weight) prefetch_bytes(chunk.weight + element * 2, 32);
 }
 
+// A pack of gradients as apply would leave it.
+template <class Format>
+GRADNORM_INLINE Pack clipped(Pack gradients, const AdamW<typename Format::Real>& rule) {
+  Vector<typename Format::Real> parts[Format::kParts];
+#pragma GCC unroll 2
+  for (int part = 0; part < Format::kParts; ++part) {
+    parts[part] = rule.clip(Format::decode(gradients, part));
+  }
+  return Format::encode(parts);
+}
+
 // Steps the pack at byte `at` of tensors that all have one format, and rounds to nearest.
 template <class Format, bool kWhole>
 GRADNORM_INLINE void update_pack(const UpdateChunk& chunk, int at, DType weight_dtype,
@@ -103,6 +114,7 @@ GRADNORM_INLINE void update_pack(const UpdateChunk& chunk, int at, DType weight_
     rule.template step<Math>(parameter[part], Format::decode(packs[1], part), exp_avg[part],
                              exp_avg_sq[part]);
   }
+  if (chunk.writes_back) write(chunk.gradient, clipped<Format>(packs[1], rule));
   write(chunk.parameter, Format::encode(parameter));
   write(chunk.state[kExpAvg], Format::encode(exp_avg));
   write(chunk.state[kExpAvgSq], Format::encode(exp_avg_sq));
@@ -114,10 +126,10 @@ GRADNORM_INLINE void update_pack(const UpdateChunk& chunk, int at, DType weight_
 }
 
 template <class Format>
-void update_as(const AdvancedRow& row, uint32_t index, const Settings& settings) {
+void update_as(const AdvancedRow& row, uint32_t index) {
   constexpr int kSize = sizeof(typename Format::Bits);
   const UpdateChunk chunk = chunk_of<kSize>(row, index);
-  const AdamW<typename Format::Real> rule(row, settings);
+  const AdamW<typename Format::Real> rule(row);
   const DType weight_dtype = row.weight_dtype();
   const int bytes = chunk.elements * kSize;
   int at = 0;
@@ -141,6 +153,11 @@ GRADNORM_INLINE Pack pick(Pack a, Pack b, Index index, std::integer_sequence<int
   return Pack{(index(I) < kLanes ? a : b)[index(I) % kLanes]...};
 }
 constexpr std::make_integer_sequence<int, kLanes> kEachLane;
+
+template <int... I>
+GRADNORM_INLINE Pack even_places(std::integer_sequence<int, I...>) {
+  return Pack{2 * I...};
+}
 
 // Reads `count` elements of bf16 or fp32 as the bits of fp32, and pads them with zeros.
 template <int kSize>
@@ -234,8 +251,13 @@ GRADNORM_INLINE Stepped step_pack(const UpdateChunk& chunk, int at, int count,
   }
   Stepped x{{weight.even, exp_avg.even, exp_avg_sq.even, remainder.even, {}},
             {weight.odd, exp_avg.odd, exp_avg_sq.odd, remainder.odd, {}}};
-  step_bf16<kPrecision, Math>(rule, seed, gradient.even, x.even);
-  step_bf16<kPrecision, Math>(rule, seed, gradient.odd, x.odd);
+  const Pack keys = key_of(seed, chunk.first + at) + even_places(kEachLane) * kSpread;
+  step_bf16<kPrecision, Math>(rule, keys, gradient.even, x.even);
+  step_bf16<kPrecision, Math>(rule, keys + kSpread, gradient.odd, x.odd);
+  if (chunk.writes_back) {
+    const Pack pack = clipped<BF16>(gradient.even >> 16 | gradient.odd, rule);
+    memcpy(chunk.gradient + 2 * at, &pack, 2 * count);
+  }
   return x;
 }
 
@@ -256,10 +278,10 @@ GRADNORM_INLINE void write_pack(const UpdateChunk& chunk, int at, int count, Ste
 }
 
 template <Precision kPrecision>
-void update_bf16(const AdvancedRow& row, uint32_t index, const Settings& settings) {
+void update_bf16(const AdvancedRow& row, uint32_t index) {
   constexpr int kPack = 2 * kLanes;
   const UpdateChunk chunk = chunk_of<2, kPrecision>(row, index);
-  const AdamW<float> rule(row, settings);
+  const AdamW<float> rule(row);
   const uint32_t seed = row.seed;
   const int tail = chunk.elements % kPack, end = chunk.elements - tail;
   if (end) {
@@ -277,18 +299,31 @@ void update_bf16(const AdvancedRow& row, uint32_t index, const Settings& setting
   write_pack<kPrecision>(chunk, end, tail, step_pack<kPrecision>(chunk, end, tail, rule, seed));
 }
 
-void chunk_update(const AdvancedRow& row, uint32_t index, const Settings& settings) {
-  if (row.dtype() == DType::f32) return update_as<F32>(row, index, settings);
-  if (row.dtype() == DType::f64) return update_as<F64>(row, index, settings);
+// All that a skipped step writes.
+template <class Format>
+void scale_gradient(const AdvancedRow& row, uint32_t index) {
+  constexpr int kSize = sizeof(typename Format::Bits);
+  const UpdateChunk chunk = chunk_of<kSize>(row, index);
+  if (!chunk.writes_back) return;
+  rewrite<Format>(chunk.gradient, chunk.elements * kSize, Scale<typename Format::Real>(row.factor));
+}
+
+void chunk_update(const AdvancedRow& row, uint32_t index) {
+  if (row.skips) {
+    return with_format(row.dtype(),
+                       [&](auto format) { scale_gradient<decltype(format)>(row, index); });
+  }
+  if (row.dtype() == DType::f32) return update_as<F32>(row, index);
+  if (row.dtype() == DType::f64) return update_as<F64>(row, index);
   switch (row.precision()) {
     case Precision::nearest:
-      return update_as<BF16>(row, index, settings);
+      return update_as<BF16>(row, index);
     case Precision::stochastic:
-      return update_bf16<Precision::stochastic>(row, index, settings);
+      return update_bf16<Precision::stochastic>(row, index);
     case Precision::fp32_weights:
-      return update_bf16<Precision::fp32_weights>(row, index, settings);
+      return update_bf16<Precision::fp32_weights>(row, index);
     case Precision::fp32:
-      return update_bf16<Precision::fp32>(row, index, settings);
+      return update_bf16<Precision::fp32>(row, index);
   }
 }
 

@@ -21,7 +21,7 @@ void measure(Rows table, double p, Norms out, cudaStream_t stream);
 void statistics(Rows table, double p, Norms out, Tally* tallies, cudaStream_t stream);
 void apply(Rows table, Write write, cudaStream_t stream);
 void fingerprint(Rows table, uint64_t* out, cudaStream_t stream);
-void update(UpdateRows table, Settings settings, AdvancedRow* scratch, cudaStream_t stream);
+void update(UpdateRows table, Clip clip, AdvancedRow* scratch, cudaStream_t stream);
 
 // Throws, with the cause, if the kernels cannot run on the current device.
 void probe(cudaStream_t stream);

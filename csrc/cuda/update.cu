@@ -1,6 +1,6 @@
 // The stage update: AdamW's step, in two kernels. The blocks that share a row all need its step
 // count, so a kernel of its own counts the step first. That one also copies the table to the
-// device, which lets one launch update any number of rows.
+// device, which lets one launch update any number of rows of one dtype and precision.
 #include <cstring>
 #include <type_traits>
 
@@ -12,11 +12,10 @@ namespace {
 
 template <int Capacity>
 __global__ void __launch_bounds__(kThreads)
-    advance_kernel(const __grid_constant__ Batch<Capacity, UpdateRow> batch, Settings settings,
+    advance_kernel(const __grid_constant__ Batch<Capacity, UpdateRow> batch, Clip clip,
                    AdvancedRow* out) {
   const int i = blockIdx.x * kThreads + threadIdx.x;
-  if (i >= batch.count || settings.skips()) return;
-  out[batch.first_row + i] = advance(batch.rows[i], settings);
+  if (i < batch.count) out[batch.first_row + i] = advance(batch.rows[i], clip);
 }
 
 template <class To, class From>
@@ -65,9 +64,31 @@ __device__ __forceinline__ void store_rounded(char* data, const typename Format:
   store_first<Bytes>(data, pack);
 }
 
+// Stores `Count` gradients as apply would leave them.
+template <class Format, int Count>
+__device__ __forceinline__ void store_clipped(char* data, const Pack& gradients,
+                                              const Scale<typename Format::Real>& clip) {
+  typename Format::Real clipped[Format::kElements]{};
+#pragma unroll
+  for (int i = 0; i < Count; ++i) clipped[i] = clip(Format::decode(gradients, i));
+  store_rounded<Count * 16 / Format::kElements, Format>(data, clipped);
+}
+
+// All that a skipped step writes. Skips are rare, so it takes single elements.
+template <class Format>
+__device__ __forceinline__ void scale_gradient(const AdvancedRow& row, uint32_t index) {
+  constexpr int kSize = 16 / Format::kElements;
+  const UpdateChunk chunk = chunk_of<kSize>(row, index);
+  if (!chunk.writes_back) return;
+  const Scale<typename Format::Real> clip(row.factor);
+#pragma unroll 1
+  for (int at = threadIdx.x * kSize; at < chunk.elements * kSize; at += kThreads * kSize) {
+    store_clipped<Format, 1>(chunk.gradient + at, load_first<kSize>(chunk.gradient + at), clip);
+  }
+}
+
 // Steps tensors that all have one format, and rounds to nearest. Each thread takes `Count` elements
-// at a time. It has loads from four tensors in flight, so the
-// loop needs no unrolling.
+// at a time. It has loads from four tensors in flight, so the loop needs no unrolling.
 template <class Format, int Count>
 __device__ __forceinline__ void update_by(const UpdateChunk& chunk, DType weight_dtype,
                                           const AdamW<typename Format::Real>& rule) {
@@ -79,6 +100,7 @@ __device__ __forceinline__ void update_by(const UpdateChunk& chunk, DType weight
                           load_first<kBytes>(chunk.gradient + at),
                           load_first<kBytes>(chunk.state[kExpAvg] + at),
                           load_first<kBytes>(chunk.state[kExpAvgSq] + at)};
+    if (chunk.writes_back) store_clipped<Format, Count>(chunk.gradient + at, packs[1], rule.clip);
     typename Format::Real parameter[kElements]{}, exp_avg[kElements]{}, exp_avg_sq[kElements]{};
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
@@ -111,10 +133,9 @@ __device__ __forceinline__ bool is_whole(const UpdateChunk& chunk, int count) {
 }
 
 template <class Format>
-__device__ __forceinline__ void update_chunk(const AdvancedRow& row, uint32_t index,
-                                             const Settings& settings) {
+__device__ __forceinline__ void update_chunk(const AdvancedRow& row, uint32_t index) {
   const UpdateChunk chunk = chunk_of<16 / Format::kElements>(row, index);
-  const AdamW<typename Format::Real> rule(row, settings);
+  const AdamW<typename Format::Real> rule(row);
   const DType weight_dtype = row.weight_dtype();
   if (is_whole(chunk, Format::kElements)) {
     update_by<Format, Format::kElements>(chunk, weight_dtype, rule);
@@ -156,15 +177,17 @@ __device__ __forceinline__ void update_bf16_by(const UpdateChunk& chunk, const A
   Cursor<2, Count> weights(chunk.parameter), gradients(chunk.gradient);
   Cursor<kMoment, Count> exp_avgs(chunk.state[kExpAvg]), exp_avg_sqs(chunk.state[kExpAvgSq]);
   Cursor<1, Count> highs(chunk.state[kRemainderHigh]), lows(chunk.state[kRemainderLow]);
+  uint32_t key = key_of(seed, chunk.first + threadIdx.x * Count);
 #pragma unroll 1
   for (int left = chunk.elements - int(threadIdx.x) * Count; left > 0; left -= kThreads * Count) {
     weights.read(), gradients.read(), exp_avgs.read(), exp_avg_sqs.read();
     if constexpr (has_remainder(kPrecision)) highs.read(), lows.read();
+    if (chunk.writes_back) store_clipped<BF16, Count>(gradients.data(), gradients.pack, rule.clip);
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
       const uint32_t remainder = int32_t(highs.get(i)) >> 16 | lows.get(i) >> 24;
       Element<uint32_t> x{weights.get(i), exp_avgs.get(i), exp_avg_sqs.get(i), remainder, 0};
-      step_bf16<kPrecision, Math>(rule, seed, gradients.get(i), x);
+      step_bf16<kPrecision, Math>(rule, key_of(key, i), gradients.get(i), x);
       round_bf16<kPrecision, Math>(x);
       weights.set(i, x.weight);
       exp_avgs.set(i, x.exp_avg);
@@ -176,16 +199,16 @@ __device__ __forceinline__ void update_bf16_by(const UpdateChunk& chunk, const A
     if constexpr (has_remainder(kPrecision)) highs.write(), lows.write();
     weights.advance(), gradients.advance(), exp_avgs.advance(), exp_avg_sqs.advance();
     highs.advance(), lows.advance();
+    key = key_of(key, kThreads * Count);
   }
 }
 
 template <Precision kPrecision>
-__device__ __forceinline__ void update_bf16(const AdvancedRow& row, uint32_t index,
-                                            const Settings& settings) {
+__device__ __forceinline__ void update_bf16(const AdvancedRow& row, uint32_t index) {
   // A thread takes 16 bytes of the widest tensors, so that a warp's accesses have no gaps.
   constexpr int kCount = 16 / state_size(kExpAvg, kPrecision, 2);
   const UpdateChunk chunk = chunk_of<2, kPrecision>(row, index);
-  const AdamW<float> rule(row, settings);
+  const AdamW<float> rule(row);
   if (is_whole(chunk, kCount)) {
     update_bf16_by<kPrecision, kCount>(chunk, rule, row.seed);
   } else {
@@ -200,49 +223,55 @@ constexpr int kBlocksOf =
     kPrecision == Precision::fp32_weights ? (3 * kResidentBlocks + 3) / 4 : kResidentBlocks;
 
 // A block takes one chunk. Unlike apply, this rarely has nothing to do, so its grid needs no bound.
-template <Precision kPrecision>
+template <class Format, Precision kPrecision = Precision::nearest>
 __global__ void __launch_bounds__(kThreads, kBlocksOf<kPrecision>)
-    update_kernel(const AdvancedRow* rows, int count, Settings settings) {
-  if (settings.skips()) return;
+    update_kernel(const AdvancedRow* rows, int count, uint32_t end_chunk) {
   // Chunks go backwards, because what measure read last is still in the cache.
-  const uint32_t index = gridDim.x - 1 - blockIdx.x;
+  const uint32_t index = end_chunk - 1 - blockIdx.x;
   const AdvancedRow& row = rows[find_row(rows, count, index)];
-  if (row.dtype() == DType::f32) {
-    update_chunk<F32>(row, index, settings);
-  } else if (row.dtype() == DType::f64) {
-    update_chunk<F64>(row, index, settings);
+  if (row.skips) {
+    scale_gradient<Format>(row, index);
   } else if constexpr (kPrecision == Precision::nearest) {
-    update_chunk<BF16>(row, index, settings);
+    update_chunk<Format>(row, index);
   } else {
-    update_bf16<kPrecision>(row, index, settings);
+    update_bf16<kPrecision>(row, index);
   }
 }
 
-// A table is of one parameter group, so all of its bf16 rows have one precision.
-auto kernel_for(UpdateRows table) {
-  for (const UpdateRow* row = table.rows; row < table.rows + table.count; ++row) {
-    if (row->precision() == Precision::stochastic) return &update_kernel<Precision::stochastic>;
-    if (row->precision() == Precision::fp32_weights) return &update_kernel<Precision::fp32_weights>;
-    if (row->precision() == Precision::fp32) return &update_kernel<Precision::fp32>;
+auto kernel_for(const UpdateRow& row) {
+  if (row.dtype() == DType::f32) return &update_kernel<F32>;
+  if (row.dtype() == DType::f64) return &update_kernel<F64>;
+  switch (row.precision()) {
+    case Precision::stochastic:
+      return &update_kernel<BF16, Precision::stochastic>;
+    case Precision::fp32_weights:
+      return &update_kernel<BF16, Precision::fp32_weights>;
+    case Precision::fp32:
+      return &update_kernel<BF16, Precision::fp32>;
+    default:
+      return &update_kernel<BF16>;
   }
-  return &update_kernel<Precision::nearest>;
 }
 
 template <int Capacity>
-void launch_advance(const Batch<Capacity, UpdateRow>& batch, const Settings& settings,
-                    AdvancedRow* out, cudaStream_t stream) {
+void launch_advance(const Batch<Capacity, UpdateRow>& batch, const Clip& clip, AdvancedRow* out,
+                    cudaStream_t stream) {
   const uint32_t blocks = (batch.count + kThreads - 1) / kThreads;
-  launch(advance_kernel<Capacity>, blocks, stream, batch, settings, out);
+  launch(advance_kernel<Capacity>, blocks, stream, batch, clip, out);
 }
 
 }  // namespace
 
-void update(UpdateRows table, Settings settings, AdvancedRow* scratch, cudaStream_t stream) {
-  for_each_batch(table,
-                 [&](const auto& batch) { launch_advance(batch, settings, scratch, stream); });
-  const AdvancedRow* rows = scratch;
-  if (!table.chunks()) return;
-  launch(kernel_for(table), table.chunks(), stream, rows, table.count, settings);
+void update(UpdateRows table, Clip clip, AdvancedRow* scratch, cudaStream_t stream) {
+  for_each_batch(table, [&](const auto& batch) { launch_advance(batch, clip, scratch, stream); });
+  for (int first = 0, end = 0; first < table.count; first = end) {
+    const UpdateRow& row = table.rows[first];
+    while (end < table.count && table.rows[end].kind() == row.kind()) ++end;
+    const uint32_t end_chunk = table.rows[end - 1].end_chunk();
+    const AdvancedRow* rows = scratch + first;
+    if (end_chunk == row.first_chunk) continue;
+    launch(kernel_for(row), end_chunk - row.first_chunk, stream, rows, end - first, end_chunk);
+  }
 }
 
 }  // namespace gradnorm::cuda

@@ -43,8 +43,8 @@ class Norms(NamedTuple):
     rounded: Tensor | None = None  # the total once more, in fp32
 
 
-class UpdateArguments(NamedTuple):
-    """What the parameters of one group share in AdamW's step, as Settings in csrc/update.h."""
+class Settings(NamedTuple):
+    """A parameter group's hyperparameters, in the order that csrc/gather_update.cpp reads."""
 
     lr: Tensor | float
     beta1: float
@@ -52,17 +52,19 @@ class UpdateArguments(NamedTuple):
     eps: float
     weight_decay: float
     maximize: bool
+    precision: str  # how its bf16 parameters are stored
+
+
+class Clip(NamedTuple):
+    """What a Clipper or a loss scaler asks of AdamW's step, as in csrc/update.h."""
+
     factors: Tensor | None = None  # float64, by slot: what to multiply each gradient by
     skipped: Tensor | None = None  # 0-d bool
+    writes_back: bool = False  # whether to store the multiplied gradients, also on a skipped step
 
-    @property
-    def gain1(self) -> float:
-        """Return the gradient's share of exp_avg."""
-        return self.beta1 - 1 if self.maximize else 1 - self.beta1
-
-    def to(self, device: torch.device) -> "UpdateArguments":
-        fields: list[Any] = [move(x, device) if isinstance(x, Tensor) else x for x in self]
-        return UpdateArguments(*fields)
+    def to(self, device: torch.device) -> "Clip":
+        factors, skipped = (None if x is None else move(x, device) for x in self[:2])
+        return Clip(factors, skipped, self.writes_back)
 
 
 class Kernels(Protocol):
@@ -88,5 +90,5 @@ class Kernels(Protocol):
     def fingerprint(self, table: Table, out: Tensor) -> None:
         """Add each row's fingerprint to its slot of the int64 tensor `out`."""
 
-    def update(self, table: UpdateTable, arguments: UpdateArguments) -> None:
-        """Count a step of AdamW for each row and take it, unless the arguments say to skip."""
+    def update(self, table: UpdateTable, clip: Clip) -> None:
+        """Count a step of AdamW for each row and take it, unless `clip` says to skip."""

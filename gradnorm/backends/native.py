@@ -12,7 +12,7 @@ from torch import Tensor
 from .._C import OneTable, Table, UpdateTable, clip_on_cpu, current_stream
 from ..tensors import CPU, device_of, template
 from . import availability
-from .base import Action, Norms, UpdateArguments, Write
+from .base import Action, Clip, Norms, Write
 from .structs import address, scalar
 
 _CLIP = int(Action.CLIP)
@@ -61,21 +61,10 @@ class _Native:
     def fingerprint(self, table: Table, out: Tensor) -> None:
         self.module.fingerprint(table.rows(), out.data_ptr(), self.context(table))
 
-    def update(self, table: UpdateTable, arguments: UpdateArguments) -> None:
+    def update(self, table: UpdateTable, clip: Clip) -> None:
         scratch = template(device_of(table.index), torch.float64).new_empty(table.scratch_size())
-        self.module.update(
-            rows=table.rows(),
-            lr=scalar(arguments.lr),
-            beta1=arguments.beta1,
-            beta2=arguments.beta2,
-            eps=arguments.eps,
-            weight_decay=arguments.weight_decay,
-            maximize=arguments.maximize,
-            factors=address(arguments.factors),
-            skipped=address(arguments.skipped),
-            scratch=scratch.data_ptr(),
-            context=self.context(table),
-        )
+        asked = address(clip.factors), address(clip.skipped), clip.writes_back
+        self.module.update(table.rows(), *asked, scratch.data_ptr(), self.context(table))
 
 
 class CpuKernels(_Native):

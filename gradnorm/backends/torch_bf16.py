@@ -8,6 +8,7 @@ from torch import Tensor
 
 _LARGEST_BF16 = torch.finfo(torch.bfloat16).max
 _ROUNDS_TO_INFINITY = float.fromhex("0x1.ffp127")
+_SPREAD, _MULTIPLIER = 0x9E3779B1, 0x93D765DD
 
 
 def _bits(x: Tensor) -> Tensor:
@@ -22,27 +23,34 @@ def _truncated(bits: Tensor) -> Tensor:
     return (bits >> 16).to(torch.int16).view(torch.bfloat16)
 
 
-def _scramble(first: Tensor, second: Tensor) -> Tensor:
-    x = first * (0x9E3779B1 - 2**32)
-    x = ((x ^ _upper_half(x)) + second) * (0x85EBCA6B - 2**32)
-    return x ^ _upper_half(x)
+def _times(x: Tensor, multiplier: int) -> Tensor:
+    return x * ((multiplier + 2**31) % 2**32 - 2**31)
 
 
-def seed_of(step: Tensor) -> Tensor:
-    count = step.long().int()
-    return _scramble(_scramble(count, count), count)
+def _scramble(x: Tensor) -> Tensor:
+    x = _times(x ^ _upper_half(x), 0x85EBCA6B)
+    return x ^ (x >> 13 & 0x7FFFF)
 
 
-def noise_for(
-    seed: Tensor, weight: Tensor, gradient: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor
-) -> Tensor:
-    """Return 32 random bits for each element, from the values that the step reads."""
-    first = _bits(weight) | _upper_half(_bits(gradient))
-    return _scramble(first ^ seed, _bits(exp_avg) | _upper_half(_bits(exp_avg_sq)))
+def seed_of(count: Tensor, shard: int, elements: int) -> Tensor:
+    of_step = _scramble((count.long() * _SPREAD + shard).int())
+    return _scramble((of_step.long() * _SPREAD + elements).int())
 
 
-def round_stochastically(x: Tensor, noise: Tensor) -> Tensor:
-    return _truncated(_bits(x) + (noise & 0xFFFF) * (x.abs() < _LARGEST_BF16))
+def draws_for(seed: Tensor, layout: Tensor, weight: Tensor, gradient: Tensor) -> list[Tensor]:
+    """Return 16 random bits for each element of the weight, of exp_avg and of exp_avg_sq.
+
+    The strides and the offset of `layout` give the elements' places in their parameter.
+    """
+    keys = seed.long() + layout.storage_offset() * _SPREAD % 2**32
+    for size, stride in zip(layout.shape, layout.stride()):
+        keys = keys[..., None] + torch.arange(size, device=seed.device) * (stride * _SPREAD % 2**32)
+    noise = _scramble(keys.int() + (_bits(weight) | _upper_half(_bits(gradient))))
+    return [_upper_half(_times(noise, _MULTIPLIER**power)) for power in (1, 2, 3)]
+
+
+def round_stochastically(x: Tensor, draw: Tensor) -> Tensor:
+    return _truncated(_bits(x) + draw * (x.abs() < _LARGEST_BF16))
 
 
 def add_remainder(weight: Tensor, high: Tensor, low: Tensor) -> Tensor:

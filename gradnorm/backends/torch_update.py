@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .._C import UPDATE_STATE
-from ..tensors import is_readable, is_wrapper
+from ..tensors import is_readable, is_wrapper, on_device
 from . import torch_bf16
-from .base import UpdateArguments
+from .base import Clip, Settings
 
 
 def _pieces(tensors: tuple[Tensor, ...]) -> Iterator[tuple[Tensor, ...]]:
@@ -35,12 +35,17 @@ def update(
     gradient: Tensor,
     state: Mapping[str, Tensor],
     *,
-    precision: str,
+    settings: Settings,
+    clip: Clip,
     slot: int,
-    arguments: UpdateArguments,
+    shard: int,
 ) -> None:
-    """Count the step and take it, as `advance`, AdamW and `step_bf16` in csrc do."""
-    skipped = arguments.skipped
+    """Count the step and take it, as `advance`, AdamW and `step_bf16` in csrc do.
+
+    The gradient is left as it is.
+    """
+    lr, beta1, beta2, eps, weight_decay, maximize, precision = settings
+    skipped = clip.skipped
     if skipped is not None and is_readable(skipped):
         if skipped:
             return
@@ -56,36 +61,43 @@ def update(
             return number.to(real).double()
         return array("f", [number])[0] if real is torch.float32 else number
 
-    beta1, beta2, count = arguments.beta1, arguments.beta2, state["step"].reshape(()) + 1
-    lr = arguments.lr.double() if isinstance(arguments.lr, Tensor) else arguments.lr
-    decay, step_size = rounded(1 - lr * arguments.weight_decay), lr / (1 - beta1 ** count.double())
-    correction, eps = rounded((1 - beta2 ** count.double()).rsqrt()), rounded(arguments.eps)
-    factor = None if arguments.factors is None else arguments.factors[slot]
+    count = state["step"].reshape(())
+    count = torch.where(count < 2**24, count + 1, torch.where(count < 2**25, count + 2, 2**24))
+    lr = on_device(lr.double() if isinstance(lr, Tensor) else lr, parameter.device)
+    correction, gain1 = (1 - beta2 ** count.double()).sqrt(), beta1 - 1 if maximize else 1 - beta1
+    decay, guard = rounded(1 - lr * weight_decay), (eps * correction).to(real)
+    step_size = (lr * correction / (1 - beta1 ** count.double())).to(real)
+    factor = None if clip.factors is None else clip.factors[slot]
     if factor is not None:  # one below fp32's normal range keeps its digits, as in Scale
         factor = torch.where(
             factor < 2**-100, rounded(factor * 2.0**100) * 2**-100, rounded(factor)
         )
-    seed = torch_bf16.seed_of(count) if precision in ("stochastic", "fp32_weights") else None
+    is_random = precision in ("stochastic", "fp32_weights")
+    seed = torch_bf16.seed_of(count, shard, parameter.numel()) if is_random else None
     write(state["step"], count)
 
-    tensors = parameter, gradient, *(state[key] for key in UPDATE_STATE[precision])
-    for weight, grad, mean, square, *remainder in _pieces(tensors):
+    # An element's place is its offset in a dense tensor with the parameter's order of dimensions.
+    dense = torch.empty_like(
+        torch.empty_strided(parameter.shape, parameter.stride(), device="meta")
+    )
+    tensors = parameter, gradient, dense, *(state[key] for key in UPDATE_STATE[precision])
+    for weight, grad, layout, mean, square, *remainder in _pieces(tensors):
         exact = torch_bf16.add_remainder(weight, *remainder) if remainder else weight.to(real)
         clipped = (grad if factor is None else grad.double() * factor).to(real)
-        new_mean = _multiply_add(mean.to(real), rounded(beta1), arguments.gain1 * clipped)
+        new_mean = _multiply_add(mean.to(real), rounded(beta1), gain1 * clipped)
         new_square = _multiply_add(square.to(real), rounded(beta2), (1 - beta2) * clipped * clipped)
-        divisor = _multiply_add(new_square.double().sqrt().to(real), correction, eps)
-        new_weight = _multiply_add(exact, decay, (new_mean / divisor) * -step_size.to(real))
+        divisor = new_square.double().sqrt().to(real) + guard
+        new_weight = _multiply_add(exact, decay, (new_mean / divisor) * -step_size)
 
         new_remainder: list[Tensor] = []
         if remainder:
             new_weight, *new_remainder = torch_bf16.split_remainder(new_weight)
         if seed is not None:
-            noise = torch_bf16.noise_for(seed, weight, grad, mean, square)
-            new_mean = torch_bf16.round_stochastically(new_mean, noise >> 8)
-            new_square = torch_bf16.round_stochastically(new_square, noise)
+            draws = torch_bf16.draws_for(seed, layout, weight, grad)
+            new_mean = torch_bf16.round_stochastically(new_mean, draws[1])
+            new_square = torch_bf16.round_stochastically(new_square, draws[2])
             if not remainder:
-                new_weight = torch_bf16.round_stochastically(new_weight, noise >> 16)
+                new_weight = torch_bf16.round_stochastically(new_weight, draws[0])
         results = new_weight, new_mean, new_square, *new_remainder
         for old, new in zip((weight, mean, square, *remainder), results):
             write(old, new)

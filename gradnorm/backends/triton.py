@@ -13,7 +13,7 @@ from torch import Tensor
 from .._C import OneTable, Table, UpdateTable
 from ..tensors import device_of, template, upload
 from . import availability
-from .base import Action, Norms, UpdateArguments, Write
+from .base import Action, Clip, Norms, Write
 from .structs import words
 
 _PROGRAMS_PER_SM = 64
@@ -44,7 +44,7 @@ def _most_programs(index: int) -> int:
     return multiprocessors * _PROGRAMS_PER_SM
 
 
-def _grid(table: Table | UpdateTable) -> tuple[int]:
+def _grid(table: Table) -> tuple[int]:
     return (min(table.chunks, _most_programs(table.index)),)
 
 
@@ -55,10 +55,6 @@ def _bits(number: float) -> int:
 
 def _scalar(number: Tensor | float) -> Tensor | int:
     return number if isinstance(number, Tensor) else _bits(number)
-
-
-def _log_bits(beta: float) -> int:
-    return _bits(math.log(beta) if beta else -math.inf)
 
 
 class TritonKernels:
@@ -100,9 +96,9 @@ class TritonKernels:
                 _upload(table), len(table), table.chunks, out, **self.module.OPTIONS
             )
 
-    def update(self, table: UpdateTable, arguments: UpdateArguments) -> None:
+    def update(self, table: UpdateTable, clip: Clip) -> None:
         module, count = self.module, len(table)
-        skipped = None if arguments.skipped is None else arguments.skipped.view(torch.uint8)
+        skipped = None if clip.skipped is None else clip.skipped.view(torch.uint8)
         with torch.cuda.device(table.index):
             rows = _upload(table)
             advanced = rows.new_empty(count * module.ADVANCED_WORDS.value, dtype=torch.float64)
@@ -110,28 +106,15 @@ class TritonKernels:
                 rows,
                 count,
                 advanced,
-                factors=arguments.factors,
-                skipped=skipped,
-                lr=_scalar(arguments.lr),
-                log_beta1=_log_bits(arguments.beta1),
-                log_beta2=_log_bits(arguments.beta2),
-                weight_decay=_bits(arguments.weight_decay),
+                clip.factors,
+                skipped,
+                int(clip.writes_back),
                 **module.OPTIONS,
             )
-            if not table.chunks:
-                return
-            module.update_kernel[_grid(table)](
-                rows,
-                count,
-                table.chunks,
-                advanced,
-                skipped=skipped,
-                beta1=_bits(arguments.beta1),
-                gain1=_bits(arguments.gain1),
-                beta2=_bits(arguments.beta2),
-                eps=_bits(arguments.eps),
-                **module.OPTIONS,
-            )
+            for dtype, precision, first, end in table.runs():
+                module.update_kernel[(end - first,)](
+                    rows, count, end, advanced, dtype, precision, **module.OPTIONS
+                )
 
     def launch(self, name: str, arguments: tuple[Any, ...], device: torch.device) -> None:
         with torch.cuda.device(-1 if device.index is None else device.index):

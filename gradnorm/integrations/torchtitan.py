@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import AdamW as TorchAdamW
 from torchtitan.components import optim
 from torchtitan.components.checkpointer.utils import canonical_fqn
 
@@ -41,8 +42,12 @@ class GradientClipper(optim.GradientClipper):
 require_hook(optim.GradientClipper, "clip_grad_norm_", GradientClipper.clip_grad_norm_)
 
 
-class AdamW(adamw.AdamW, optim.BaseOptimizer):
-    """gradnorm's AdamW with torchtitan's defaults, for `config.optim.optimizer.optimizers`."""
+class AdamW(adamw.AdamW, optim.BaseOptimizer, TorchAdamW):
+    """gradnorm's AdamW with torchtitan's defaults, for `config.optim.optimizer.optimizers`.
+
+    torchtitan creates the state with a dummy step, which it undoes only for torch's classes. So
+    this is one of them too.
+    """
 
     @dataclass(kw_only=True, slots=True)
     class Config(optim.BaseOptimizer.Config):

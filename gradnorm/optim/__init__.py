@@ -1,4 +1,4 @@
-"""An optimizer that clips as it steps, so that no gradient is written."""
+"""An optimizer that clips as it steps, in one pass over memory."""
 
 from .adamw import AdamW
 

@@ -1,29 +1,30 @@
 """AdamW, with the clip, the loss scale and the skip taken in its own kernel."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import Optimizer, ParamsT
 
 from .. import _C, torch_private
-from ..backends.base import UpdateArguments
+from ..backends.base import Clip
 from ..backends.torch_bf16 import add_remainder
 from ..master.grads import model_weights
-from ..stages.update import Operands, PendingClip, Routes, route, update
-from ..tensors import is_capturing, move, unwrapped
+from ..stages.gather import gather
+from ..stages.update import Operands, PendingClip, Routes, route, update, write_back
+from ..tensors import dtensor_type, is_capturing, move, unwrapped
 from . import loading
 from . import state as states
 from .base import ClippingOptimizer
-from .groups import TORCH_OPTIONS, arguments_of, cleaned, precision_of
+from .groups import DEFAULT_PRECISION, TORCH_OPTIONS, cleaned, precision_of, settings_of
 
 
 class _Checked(NamedTuple):
-    """A parameter group that can be stepped."""
+    """A step that can be taken."""
 
-    arguments: UpdateArguments
-    parameters: list[Tensor]  # those that have a gradient, as the group and the state know them
+    parameters: list[Tensor]  # those that have a gradient, as the groups and the state know them
     written: list[Tensor]  # the same, and the model's weights of those that are masters
     routes: Routes
 
@@ -31,8 +32,8 @@ class _Checked(NamedTuple):
 class AdamW(ClippingOptimizer):
     """torch's AdamW in one pass over memory, which learns in bf16 and does a Clipper's writing.
 
-    Given to `Clipper.step` or a trainer adapter, it applies the coefficient, the loss scale and the
-    skip as it reads each gradient, and leaves the gradients as they were. For the masters of a
+    Given to `Clipper.step`, it applies the coefficient, the loss scale and the skip as it reads
+    each gradient, so clipping takes no pass of its own. For the masters of a
     `MasterGrads` it writes the model's weights too. Its `state_dict` and that of
     `torch.optim.AdamW` load into each other.
 
@@ -53,7 +54,7 @@ class AdamW(ClippingOptimizer):
             weights and moments up or down at random, so that small updates add up.
             "fp32_weights" keeps each weight's other 16 bits in the state, for 2 more bytes.
             "fp32" also keeps the moments in fp32, for 6 more. "nearest" rounds as torch does,
-            which loses small updates.
+            which loses small updates. None is "stochastic", or the precision of a loaded state.
 
     Example:
         >>> model = torch.nn.Linear(4, 1)
@@ -61,8 +62,8 @@ class AdamW(ClippingOptimizer):
         >>> clipper = gradnorm.Clipper(model, max_norm=1.0)
         >>> model(torch.ones(4)).backward()
         >>> report = clipper.step(optimizer)
-        >>> model.bias.grad
-        tensor([1.])
+        >>> optimizer.state[model.bias]["step"]
+        tensor(1.)
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class AdamW(ClippingOptimizer):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        precision: str = "stochastic",
+        precision: str | None = None,
     ) -> None:
         defaults = TORCH_OPTIONS | {
             "lr": lr,
@@ -94,10 +95,11 @@ class AdamW(ClippingOptimizer):
             "fused": fused,
             "precision": precision,
         }
-        super().__init__(params, defaults | cleaned(defaults, defaults))
+        # Not super(), so that a subclass can have torch's AdamW as a base too.
+        Optimizer.__init__(self, params, defaults | cleaned(defaults, defaults))
         # With this, a GradScaler sets grad_scale and found_inf and always calls step. Trainers then
         # cannot see its skips or clip before it, so it is the user's choice, as in torch.
-        self._step_supports_amp_scaling = bool(fused)
+        torch_private.set_reads_found_inf(self, bool(fused))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of parameters, as to any torch optimizer.
@@ -108,16 +110,19 @@ class AdamW(ClippingOptimizer):
         if isinstance(param_group, dict):  # torch refuses anything else
             param_group.update(cleaned(self.defaults | param_group, self.defaults))
         super().add_param_group(param_group)
+        if param_group["precision"] is None:  # torch's flattened states load only with its own keys
+            del param_group["precision"]
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state as any torch optimizer does. Each tensor keeps the dtype it has here."""
-        with self.register_state_dict_post_hook(loading.leave_out_precision, prepend=True):
+        """Return the state as any torch optimizer does, with each group's precision."""
+        with self.register_state_dict_post_hook(loading.finish_saving, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the state of this AdamW under any precision, or that of torch's AdamW.
 
-        This optimizer keeps its own `precision` and `fused`, and warns if digits are lost.
+        A group takes the saved precision, unless one was chosen for it. Then it keeps that one,
+        and warns if digits are lost. The optimizer keeps its own `fused`.
 
         Args:
             state_dict: what `state_dict()` returned.
@@ -136,7 +141,7 @@ class AdamW(ClippingOptimizer):
         own = state if unpickling else vars(self)
         loading.adopt(state, own["param_groups"], own["defaults"])
         super().__setstate__(state)
-        self._step_supports_amp_scaling = bool(self.defaults["fused"])
+        torch_private.set_reads_found_inf(self, bool(self.defaults["fused"]))
 
     @torch.no_grad()
     def fp32_weight(self, parameter: Tensor) -> Tensor:
@@ -160,8 +165,38 @@ class AdamW(ClippingOptimizer):
             unwrapped([result])[0].copy_(add_remainder(*unwrapped(parts)))
         return result
 
-    def plan_step(self, slot_of: dict[int, int] | None) -> list[_Checked]:
-        return [self._checked(index, slot_of) for index in range(len(self.param_groups))]
+    def plan_step(self, slot_of: dict[int, int] | None) -> _Checked:
+        # A capture has refusals of its own, so settings_of then reads every group.
+        by_default = None if is_capturing() else self.defaults["precision"] or DEFAULT_PRECISION
+        check = partial(settings_of, defaults=self.defaults)
+        parameters, gradients, own_states, groups = _C.operands_of(
+            tuple(self.param_groups), self.state, by_default, check
+        )
+        slots = None
+        if slot_of is not None:
+            try:
+                slots = list(map(slot_of.__getitem__, map(id, parameters)))
+            except KeyError as error:
+                name = self._name(error.args[0])
+                raise RuntimeError(f"{name} has a gradient that the Clipper did not see") from None
+        weights = model_weights(parameters)
+        halves = [weight for weight in weights if weight is not None]
+        tensors = parameters.copy()
+        if halves:  # a master is of a subclass, which no kernel takes
+            tensors = [
+                p if weight is None else p.detach() for p, weight in zip(parameters, weights)
+            ]
+        routes = route(Operands(tensors, gradients, own_states, groups, weights, slots, {}))
+        for position in routes.fallback:  # whatever a kernel takes is sound
+            parameter = parameters[position]
+            precision = routes.operands.settings_of(position).precision
+            reason = states.why_not(parameter, gradients[position], weights[position])
+            if reason := reason or states.why_not_state(parameter, own_states[position], precision):
+                raise ValueError(f"{self._name(id(parameter))} {reason}")
+        if is_capturing() and (on_cpu := [p for p in parameters if p.is_cpu]):
+            name = self._name(id(on_cpu[0]))
+            raise ValueError(f"{name} is on the CPU, where a CUDA graph's replay would not step it")
+        return _Checked(parameters, parameters + halves, routes)
 
     @torch_private.without_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -177,76 +212,68 @@ class AdamW(ClippingOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        clip = vars(self).pop("pending_clip", None)  # Lightning clips inside the closure
-        factors, skipped = self._factors_and_skip(clip)
-        groups = (clip and clip.planned) or self.plan_step(clip and clip.slot_of)
-        prepared = [self._prepared(group) for group in groups]
-        for group, routes in zip(groups, prepared):
-            update(routes, group.arguments._replace(factors=factors, skipped=skipped))
-            _C.bump_versions(group.written)
+        pending = vars(self).pop("pending_clip", None)  # Lightning clips inside the closure
+        clip = self._clip_from(pending)
+        checked = (pending and pending.planned) or self.plan_step(pending and pending.slot_of)
+        gradients, slots = checked.routes.operands.gradients, checked.routes.operands.slots
+        # A Clipper promises that no gradients share memory, and a GradScaler does not.
+        shared = clip.writes_back and not pending and _may_overlap(gradients)
+        routes, copied = self._prepared(checked)
+        update(routes, clip._replace(writes_back=False) if shared else clip)
+        _C.bump_versions(checked.written)
+        if clip.writes_back and clip.factors is not None:
+            if rest := range(len(gradients)) if shared else copied.union(routes.fallback):
+                own_slots = slots and [slots[position] for position in rest]
+                write_back([gradients[position] for position in rest], clip.factors, own_slots)
+            _C.bump_versions(gradients)
         return loss
 
-    def _factors_and_skip(self, clip: PendingClip | None) -> tuple[Tensor | None, Tensor | None]:
-        """Return the factors and the skip that a Clipper and a GradScaler ask of this step."""
-        factors, skipped = (clip.factors, clip.skipped) if clip else (None, None)
+    def _clip_from(self, pending: PendingClip | None) -> Clip:
+        """Return what a Clipper and a GradScaler ask of this step."""
+        factors, skipped = (pending.factors, pending.skipped) if pending else (None, None)
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        if isinstance(found_inf, Tensor):  # it is the number 0 when there are no gradients
+            overflowed = found_inf.reshape(()) != 0
+            skipped = overflowed if skipped is None else skipped | move(overflowed, skipped.device)
         if scale is not None:
-            if clip:
+            if pending:
                 raise RuntimeError(
                     "the gradients were clipped without the GradScaler that now steps them; "
                     "call clipper.step(optimizer, scaler)"
                 )
             factors = scale.double().reciprocal()
-        if isinstance(found_inf, Tensor):  # it is the number 0 when there are no gradients
-            overflowed = found_inf.reshape(()) != 0
-            skipped = overflowed if skipped is None else skipped | move(overflowed, skipped.device)
-        return None if factors is None else factors.reshape(-1).contiguous(), skipped
+            if skipped is not None:  # as in torch's fused AdamW, an overflow writes nothing
+                factors.masked_fill_(move(skipped, factors.device), 1)
+        if factors is None:
+            return Clip(None, skipped)
+        return Clip(factors.reshape(-1).contiguous(), skipped, not pending or pending.writes_back)
 
-    def _checked(self, index: int, slot_of: dict[int, int] | None) -> _Checked:
-        group = self.param_groups[index]
-        arguments, precision = arguments_of(group), precision_of(group, self.defaults)
-        parameters, gradients, own_states = _C.operands_of(tuple(group["params"]), self.state)
-        slots = None
-        if slot_of is not None:
-            try:
-                slots = list(map(slot_of.__getitem__, map(id, parameters)))
-            except KeyError as error:
-                name = self._name(index, error.args[0])
-                raise RuntimeError(f"{name} has a gradient that the Clipper did not see") from None
-        weights = model_weights(parameters)
-        halves = [weight for weight in weights if weight is not None]
-        tensors = parameters.copy()
-        if halves:  # a master is of a subclass, which no kernel takes
-            tensors = [
-                p if weight is None else p.detach() for p, weight in zip(parameters, weights)
-            ]
-        routes = route(Operands(tensors, gradients, own_states, weights, slots, precision))
-        for position in routes.fallback:  # whatever a kernel takes is sound
-            parameter = parameters[position]
-            reason = states.why_not(parameter, gradients[position], weights[position])
-            if reason := reason or states.why_not_state(parameter, own_states[position], precision):
-                raise ValueError(f"{self._name(index, id(parameter))} {reason}")
-        if is_capturing() and (on_cpu := [p for p in parameters if p.is_cpu]):
-            name = self._name(index, id(on_cpu[0]))
-            raise ValueError(f"{name} is on the CPU, where a CUDA graph's replay would not step it")
-        return _Checked(arguments, parameters, parameters + halves, routes)
+    def _prepared(self, checked: _Checked) -> tuple[Routes, set[int]]:
+        """Create missing state and place gradients, after which kernels take most of the rest.
 
-    def _prepared(self, group: _Checked) -> Routes:
-        """Create missing state and place gradients, after which kernels take most of the rest."""
-        routes = group.routes
-        prepared: set[int] = set()
+        Also returns the positions at which the step reads a copy of the gradient.
+        """
+        routes, operands = checked.routes, checked.routes.operands
+        is_copy: dict[int, bool] = {}
+        if routes.fallback:  # `step` still needs the gradients that are replaced here
+            operands = operands._replace(gradients=_C.TensorList(operands.gradients))
         # A shard that was taken falls back too, if it shares memory with one that is prepared here.
-        while waiting := [position for position in routes.fallback if position not in prepared]:
+        while waiting := [position for position in routes.fallback if position not in is_copy]:
             for position in waiting:
-                state = self.state.setdefault(group.parameters[position], {})
-                states.prepare(routes.operands, position, state)
-            prepared.update(waiting)
-            routes = route(routes.operands)
-        return routes
+                state = self.state.setdefault(checked.parameters[position], {})
+                is_copy[position] = states.prepare(operands, position, state)
+            routes = route(operands)
+        return routes, {position for position, copied in is_copy.items() if copied}
 
-    def _name(self, index: int, identity: int) -> str:
-        group = self.param_groups[index]
-        position = list(map(id, group["params"])).index(identity)
-        if "param_names" in group:
-            return repr(group["param_names"][position])
+    def _name(self, identity: int) -> str:
+        identities = [list(map(id, group["params"])) for group in self.param_groups]
+        index = next(index for index, own in enumerate(identities) if identity in own)
+        position = identities[index].index(identity)
+        if names := self.param_groups[index].get("param_names"):
+            return repr(names[position])
         return f"parameter {position} of group {index}"
+
+
+def _may_overlap(gradients: _C.TensorList) -> bool:
+    local = unwrapped(gradients) if dtensor_type() in _C.types_of(gradients) else gradients
+    return gather(local, None, write=True).may_overlap()

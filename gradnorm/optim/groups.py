@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from .. import _C, arguments
-from ..backends.base import UpdateArguments
+from ..backends.base import Settings
+from ..tensors import is_capturing
 
 # The options of torch's AdamW with their defaults. torch.distributed.checkpoint wants the same keys
 # in a checkpoint and in the optimizer that loads it.
@@ -19,11 +20,16 @@ TORCH_OPTIONS = {
     "fused": None,
     "decoupled_weight_decay": True,
 }
-# A state_dict has this in place of a group's precision, which is the loading optimizer's choice.
-# torch.distributed.checkpoint needs each key of a group there, and yet refuses a checkpoint, such
-# as one of torch's AdamW, that lacks a value which is there. An empty dict is a key with no value.
-NOT_SAVED: dict[str, Any] = {}
+DEFAULT_PRECISION = "stochastic"
+# torch.distributed.checkpoint reads only the keys that the loading optimizer has, and refuses a
+# checkpoint that lacks one. So a saved group names its precision under a key that torch's AdamW has
+# too, which takes any name for True.
+SAVED_PRECISION = "decoupled_weight_decay"
 _UNSUPPORTED = {"amsgrad": True, "differentiable": True, "decoupled_weight_decay": False}
+
+
+class Loaded(str):
+    """A precision that came with a state. The user did not choose it, so a load may change it."""
 
 
 def _on_host(value: Any, name: str) -> float:
@@ -33,16 +39,33 @@ def _on_host(value: Any, name: str) -> float:
     return arguments.bounded(number, name, 0)
 
 
-def precision_of(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
-    """Return a group's precision. A trainer may have put a saved group's keys in its place."""
-    given = group.get("precision", NOT_SAVED)
-    given = defaults["precision"] if given == NOT_SAVED else given
+def _precision_named(given: Any) -> str:
     if (precision := str(given).strip().lower()) not in _C.UPDATE_STATE:
         raise ValueError(f"precision must be one of {list(_C.UPDATE_STATE)}, not {given!r}")
     return precision
 
 
-def arguments_of(group: Mapping[str, Any]) -> UpdateArguments:
+def saved_precision(group: Mapping[str, Any]) -> str | None:
+    name = group.get(SAVED_PRECISION)
+    return _precision_named(name) if isinstance(name, str) else None
+
+
+def chosen_precision(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> str | None:
+    """Return the precision that the user gave the group or the optimizer, or None."""
+    for given in group.get("precision"), defaults["precision"]:
+        if given not in (None, {}) and not isinstance(given, Loaded):
+            return _precision_named(given)
+    return None
+
+
+def precision_of(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> str:
+    """Return a group's precision. A trainer may have put a saved group's keys in its place."""
+    if isinstance(given := group.get("precision"), Loaded):
+        return str(given)
+    return chosen_precision(group, defaults) or saved_precision(group) or DEFAULT_PRECISION
+
+
+def settings_of(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> Settings:
     """Check a group and return its numbers. Every step does so, since users write to groups."""
     for option, refused in _UNSUPPORTED.items():
         if option in group and bool(group[option]) is refused:
@@ -56,19 +79,24 @@ def arguments_of(group: Mapping[str, Any]) -> UpdateArguments:
     beta1, beta2 = _on_host(first, "betas[0]"), _on_host(second, "betas[1]")
     if max(beta1, beta2) >= 1:
         raise ValueError(f"betas must be below 1, not {(beta1, beta2)}")
-    return UpdateArguments(
+    if "initial_lr" in group and not isinstance(group["lr"], Tensor) and is_capturing():
+        raise ValueError(
+            "a CUDA graph cannot follow a scheduler's lr; pass lr as a tensor on the GPU"
+        )
+    return Settings(
         lr=arguments.scalar(group["lr"], "lr"),
         beta1=beta1,
         beta2=beta2,
         eps=_on_host(group["eps"], "eps"),
         weight_decay=_on_host(group["weight_decay"], "weight_decay"),
         maximize=bool(group.get("maximize")),
+        precision=precision_of(group, defaults),
     )
 
 
 def cleaned(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Return a new group's hyperparameters as numbers, which schedulers need. A tensor lr stays."""
-    read = arguments_of(group)
+    read = settings_of(group, defaults)
     if isinstance(read.lr, float):
         arguments.bounded(read.lr, "lr", 0)
     return {
@@ -76,5 +104,5 @@ def cleaned(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, 
         "betas": (read.beta1, read.beta2),
         "eps": read.eps,
         "weight_decay": read.weight_decay,
-        "precision": precision_of(group, defaults),
+        "precision": chosen_precision(group, defaults),
     }

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _C
-from ..stages.update import Operands
+from ..stages.update import Operands, shard_number
 from ..tensors import dtensor_type, is_capturing, is_wrapper, unwrapped
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float64
@@ -104,30 +104,36 @@ def _step_count(value: Any, parameter: Tensor) -> Tensor:
     return torch.full((), float(value), dtype=torch.float32, device=parameter.device)
 
 
-def prepare(operands: Operands, position: int, state: dict[str, Any]) -> None:
-    """Complete the state, and put the tensors that this rank steps in `operands`."""
+def prepare(operands: Operands, position: int, state: dict[str, Any]) -> bool:
+    """Complete the state, and put the tensors that this rank steps in `operands`.
+
+    Returns whether the gradient there is now a copy.
+    """
     parameter, gradient = operands.parameters[position], operands.gradients[position]
     if not state:
-        dtypes = dtypes_of(parameter.dtype, operands.precision)
+        dtypes = dtypes_of(parameter.dtype, operands.settings_of(position).precision)
         zeros = {key: torch.zeros_like(parameter, dtype=dtype) for key, dtype in dtypes.items()}
         state.update(step=0, **zeros)  # in one call, so that an interrupt leaves no part
     step = state["step"]
     if type(step) is not Tensor or step.dtype != torch.float32 or step.device != parameter.device:
         state["step"] = _step_count(step, parameter)
-    if (sharding := _sharding(parameter)) != _sharding(gradient):
-        gradient = gradient.detach().redistribute(*sharding or ())
+    if sharding := _sharding(parameter):
+        operands.shard_numbers[position] = shard_number(*sharding) or 0
+    if is_copy := sharding != _sharding(gradient):  # a redistribution alone may give a view
+        gradient = gradient.detach().redistribute(*sharding or ()).clone()
     if type(parameter) is not nn.Parameter and not is_wrapper(parameter):
         parameter = parameter.detach()  # plain, for a subclass that redefines no operation
     operands.parameters[position], operands.gradients[position], operands.weights[position] = (
         unwrapped([parameter, gradient, operands.weights[position]])
     )
     operands.states[position] = dict(zip(state, unwrapped(list(state.values()))))
+    return is_copy
 
 
 def convert(parameter: Tensor, state: dict[str, Any], precision: str) -> set[str]:
     """Give loaded state the form that the kernels take. Return the keys that lost digits.
 
-    A tensor of another shape or sharding is left as it is, for the next step to refuse.
+    A tensor of another shape or DTensor layout is left as it is, for the next step to refuse.
     """
     if "step" not in state:
         return set()
@@ -137,15 +143,21 @@ def convert(parameter: Tensor, state: dict[str, Any], precision: str) -> set[str
     for key in lost:
         del state[key]
     for key, dtype in dtypes.items():
-        if key not in state and key not in dtypes_of(parameter.dtype, "nearest"):
+        if not isinstance(state.get(key), Tensor) and key not in dtypes_of(
+            parameter.dtype, "nearest"
+        ):
             state[key] = torch.zeros_like(parameter, dtype=dtype)
         if not isinstance(tensor := state.get(key), Tensor):
             continue
-        # torch's AdamW hands a remainder on as floats, whose values are still those of its bytes.
+        # Through torch's AdamW or FSDP1 a remainder is floats, whose values are those of its bytes.
         if dtype.is_floating_point and tensor.dtype.itemsize > dtype.itemsize:
             lost.add(key)
         alike = type(tensor) is Tensor and tensor.shape == parameter.shape
-        if alike and _sharding(parameter) is None and tensor.stride() != parameter.stride():
+        if alike and (sharding := _sharding(parameter)):  # torch shards only the keys it has seen
+            from torch.distributed.tensor import distribute_tensor
+
+            state[key] = distribute_tensor(tensor.to(dtype), *sharding, src_data_rank=None)
+        elif alike and tensor.stride() != parameter.stride():
             state[key] = torch.empty_like(parameter, dtype=dtype).copy_(tensor)
         else:
             state[key] = tensor.to(parameter.device, dtype)

@@ -1,5 +1,6 @@
 """The stage update: AdamW's step, which takes the place of apply for an optimizer of our own."""
 
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -7,9 +8,11 @@ from torch import Tensor
 
 from .. import _C
 from ..backends import chosen_backend, kernels_for, torch_update
-from ..backends.base import Kernels, UpdateArguments
-from ..tensors import device_of, dtensor_type
+from ..backends.base import Action, Clip, Kernels, Settings, Write
+from ..tensors import device_of, dtensor_type, move, unwrapped, upload_ints
 from ..torch_private import local_tensor_of, mesh_placements_and_shape_in, spec_of
+from .apply import apply
+from .gather import gather
 
 
 class PendingClip(NamedTuple):
@@ -23,30 +26,52 @@ class PendingClip(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """The tensors of one parameter group's step. Each list has an item for each parameter."""
+    """The tensors of an optimizer's step. Each list has an item for each parameter."""
 
     parameters: list[Any]
-    gradients: list[Any]
+    gradients: _C.TensorList
     states: list[Any]  # the dict of its step count and state tensors, or None before its first step
+    groups: _C.Groups
     weights: list[Any]  # the half-precision parameter that it is the master of, or None
     slots: list[int] | None  # the index of its factor; None if all take the first
-    precision: str  # how the group's bf16 parameters are stored
+    shard_numbers: dict[int, int]  # by position, where a local tensor has taken a DTensor's place
+
+    def settings_of(self, position: int) -> Settings:
+        return Settings(*self.groups.settings_of(position))
 
 
 class Routes(NamedTuple):
-    """Which kernel, or plain torch, steps each parameter of a group."""
+    """Which kernel, or plain torch, steps each parameter."""
 
     operands: Operands
     tables: list[tuple[Kernels, _C.UpdateTable]]
     fallback: list[int]  # the positions for plain torch operations, in list order
 
 
+def shard_number(mesh: Any, placements: Any) -> int | None:
+    """Return which part of a DTensor this rank holds, or None for a Partial one.
+
+    Replicas have the same number, and so draw the same random bits.
+    """
+    number = 0
+    for placement, size, index in zip(placements, mesh.shape, mesh.get_coordinate() or repeat(0)):
+        if placement.is_partial():
+            return None
+        if not placement.is_replicate():
+            number = number * size + index
+    return number
+
+
+def _move_to(lr: Tensor, index: int) -> Tensor:
+    return move(lr, device_of(index))
+
+
 def route(operands: Operands) -> Routes:
     """Sort the parameters into tables. This reads every address afresh, and writes nothing."""
     backend = chosen_backend(None)
     DTensor = dtensor_type()
-    dtensor_access = DTensor and (DTensor, local_tensor_of, spec_of, mesh_placements_and_shape_in)
-    tables, fallback = _C.tabulate_updates(*operands, dtensor_access)
+    access = DTensor, local_tensor_of, spec_of, mesh_placements_and_shape_in, shard_number
+    tables, fallback = _C.tabulate_updates(*operands, DTensor and access, _move_to)
     taken = []
     for table in tables:
         if kernels := kernels_for(backend, device_of(table.index)):
@@ -56,26 +81,36 @@ def route(operands: Operands) -> Routes:
     return Routes(operands, taken, fallback)
 
 
-def update(routes: Routes, arguments: UpdateArguments) -> None:
+def update(routes: Routes, clip: Clip) -> None:
+    """Take the step. Only the kernels write gradients back; `write_back` is for the others."""
     for kernels, table in routes.tables:
-        kernels.update(table, arguments.to(device_of(table.index)))
+        kernels.update(table, clip.to(device_of(table.index)))
     if routes.fallback:
         with torch.no_grad():
-            _update_fallback(routes.operands, routes.fallback, arguments)
+            _update_fallback(routes.operands, routes.fallback, clip)
 
 
-def _update_fallback(operands: Operands, positions: list[int], arguments: UpdateArguments) -> None:
+def write_back(gradients: list[Tensor], factors: Tensor, slots: list[int] | None) -> None:
+    """Multiply gradients by their factors, in a pass of their own. They may share memory."""
+    write = Write(Action.SCALE, factors)
+    if slots is not None:
+        write = Write(Action.SCALE_EACH, factors[upload_ints(slots, factors.device)])
+    apply(gather(unwrapped(gradients), None, write=True), write)
+
+
+def _update_fallback(operands: Operands, positions: list[int], clip: Clip) -> None:
     devices = {operands.parameters[position].device for position in positions}
-    arguments_on = {device: arguments.to(device) for device in devices}
+    clip_on = {device: clip.to(device) for device in devices}
     for position in positions:
         parameter = operands.parameters[position]
         torch_update.update(
             parameter,
             operands.gradients[position],
             operands.states[position],
-            precision=operands.precision,
+            settings=operands.settings_of(position),
+            clip=clip_on[parameter.device],
             slot=operands.slots[position] if operands.slots else 0,
-            arguments=arguments_on[parameter.device],
+            shard=operands.shard_numbers.get(position, 0),
         )
         if (weight := operands.weights[position]) is not None:
             weight.copy_(parameter)

@@ -14,8 +14,7 @@ from gradnorm import triton_kernels as kernels
 
 TYPES = {"rows": "*i64", "count": "i32", "chunks": "i32", "p_bits": "i64", "out": "*i64"}
 TYPES |= {"rounded": "*fp32", "limit": "i64", "tallies": "*i64"}
-TYPES |= {"skipped": "*u8", "lr": "*fp32"}
-TYPES |= dict.fromkeys("beta1 gain1 beta2 eps log_beta1 log_beta2 weight_decay".split(), "i64")
+TYPES |= {"skipped": "*u8", "writes_back": "i32", "end_chunk": "i32"}
 OF_WORDS = [kernels.pack_kernel, kernels.unpack_kernel, kernels.decide_kernel]
 VARIANTS = [
     *((kernels.measure_kernel, {"ORDER": order}) for order in range(4)),
@@ -25,7 +24,8 @@ VARIANTS = [
     (kernels.fingerprint_kernel, {}),
     (kernels.advance_kernel, {}),
     (kernels.advance_kernel, {"factors": None, "skipped": None}),
-    (kernels.update_kernel, {}),
+    *((kernels.update_kernel, {"DTYPE": dtype, "PRECISION": 0}) for dtype in (2, 3)),
+    *((kernels.update_kernel, {"DTYPE": 1, "PRECISION": precision}) for precision in range(4)),
     *((kernel, {}) for kernel in OF_WORDS),
 ]
 

@@ -11,9 +11,11 @@ import oracle
 import torch
 
 import gradnorm
+from gradnorm import _C
 from gradnorm.backends import BACKENDS, structs
-from gradnorm.backends.base import Action, UpdateArguments, Write
+from gradnorm.backends.base import Action, Clip, Write
 from gradnorm.distributed import wire as wires
+from gradnorm.optim.groups import TORCH_OPTIONS
 from gradnorm.optim.state import dtypes_of
 from gradnorm.stages.apply import apply
 from gradnorm.stages.fingerprint import fingerprints
@@ -84,15 +86,20 @@ for precision in "nearest", "stochastic", "fp32_weights", "fp32":
         placed(tensor.to(oracle.DTYPES[at % 2]), offset) if tensor.dtype is torch.float32 else None
         for at, (tensor, offset) in enumerate(cases)
     ]
-    slots = list(range(len(cases)))
-    routes = route(Operands(parameters, gradients, states, weights, slots, precision))
-    assert not routes.fallback
-    factors = placed(torch.ones(len(cases), dtype=torch.float64))
-    skipped = placed(torch.tensor([False]))[0]
+    for parameter, gradient in zip(parameters, gradients):
+        parameter.grad = gradient
     # With no averaging, the direction is 1 everywhere.
-    update(routes, UpdateArguments(0.5, 0.0, 0.0, 0.0, 0.0, False, factors, skipped))
+    group = {"params": parameters, "lr": 0.5, "betas": (0, 0), "eps": 0, "weight_decay": 0}
+    state_of, slots = dict(zip(parameters, states)), list(range(len(cases)))
+    operands = _C.operands_of((TORCH_OPTIONS | group,), state_of, precision, print)
+    routes = route(Operands(*operands, weights, slots, {}))
+    assert not routes.fallback
+    factors = placed(torch.full((len(cases),), 0.5, dtype=torch.float64))
+    for skipped in True, False:
+        update(routes, Clip(factors, placed(torch.tensor([skipped]))[0], writes_back=True))
     for (tensor, _), parameter, weight, state in zip(cases, parameters, weights, states):
         torch.testing.assert_close(parameter.cpu(), tensor - 0.5)
+        assert torch.equal(parameter.grad.cpu(), tensor / 4)
         assert state["step"] == 1
         assert weight is None or torch.equal(weight, parameter.to(weight.dtype))
 # Decide, with more names than a block has threads, and then pack and unpack.

@@ -4,6 +4,7 @@ import math
 from importlib.util import find_spec
 
 import pytest
+import torch
 from cluster import assert_same_everywhere, on
 from spy import installed
 
@@ -70,6 +71,18 @@ def test_a_clipper_joins_a_run_that_had_none(ranks, tmp_path):
     config.checkpointer.exclude_from_loading = ["clipper"]
     resumed = train(gradnorm.integrations.torchtitan.attach(config), "--resume-step", "2")
     assert_same_run(resumed, {key: values[2:] for key, values in stock.items()})
+
+
+def test_the_dummy_step_that_creates_the_state_is_not_counted():
+    from torchtitan.components.optim.utils import init_optim_state
+
+    kind, weight = gradnorm.integrations.torchtitan.AdamW, torch.nn.Parameter(torch.zeros(2))
+    optimizer = kind(kind.Config(pattern="", lr=0.1), params=[weight])
+    init_optim_state(optimizer)
+    optimizer.load_state_dict(optimizer.state_dict())
+    weight.grad = torch.tensor([3.0, -4.0])
+    optimizer.step()
+    assert weight.tolist() == pytest.approx([-0.1, 0.1])
 
 
 @on(2, gloo=False)

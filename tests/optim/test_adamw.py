@@ -16,7 +16,7 @@ from torch.optim import lr_scheduler
 
 import gradnorm
 from gradnorm import arguments
-from gradnorm.optim import AdamW, state
+from gradnorm.optim import AdamW, adamw, groups, state
 from gradnorm.stages.update import PendingClip
 
 TORCH_KINDS = [{}, {"foreach": True}, {"fused": True}]
@@ -73,7 +73,7 @@ def test_groups_and_schedulers(lr, schedule):
 
 def test_the_defaults_are_torchs():
     ours, theirs = (kind(network().parameters()).defaults for kind in (AdamW, torch.optim.AdamW))
-    assert ours == theirs | {"precision": "stochastic"}
+    assert ours == theirs | {"precision": None}
 
 
 def test_it_takes_the_arguments_of_torchs():
@@ -159,10 +159,28 @@ def test_a_scaler_without_a_clipper(device, unscaled):
         if unscaled:
             scaler.unscale_(optimizer)
         factor = 1 if unscaled else 1 / 32
-        with no_step(optimizer) if value == math.inf else one_step(optimizer, factor):
+        with no_step(optimizer) if value == math.inf else one_step(optimizer, factor, written=True):
             scaler.step(optimizer)
         scaler.update()
         assert scaler.get_scale() == 32
+
+
+@pytest.mark.parametrize("layout", ["apart", "one tensor", "overlapping", "strided"])
+def test_a_scaler_alone_unscales_each_element_once(device, layout):
+    memory = torch.randn(40, device=device)
+    views = {
+        "apart": [memory[:20], memory[20:]],
+        "one tensor": [memory, memory],
+        "overlapping": [memory[:30], memory[10:]],
+        "strided": [memory[::2], memory],
+    }[layout]
+    optimizer = AdamW([{"params": p} for p in parameters_like(*views)], eps=1.0, fused=True)
+    scaler = torch.amp.GradScaler(device.type, 64.0)
+    scaler.scale(torch.ones((), device=device))
+    for _ in range(2):
+        with one_step(optimizer, 1 / 64, written=True):
+            scaler.step(optimizer)
+        scaler.update()
 
 
 @pytest.mark.parametrize("loaded", [False, True])
@@ -303,6 +321,10 @@ def _convert(dtype):
         (_strided(6, 3), "'b' has several elements at one address"),
         (_set_state("exp_avg", torch.ones(4).expand(3, 4)), "'b' has an exp_avg with several"),
         (_set_state("step", None), "'b' has a step count that is not one number"),
+        (_set_option("eps", -1e-8), "eps must be finite and 0 or more"),
+        (_set_option("weight_decay", math.inf), "weight_decay must be finite"),
+        (_set_option("betas", (0.9, 0.9, 0.9)), "betas must be two numbers"),
+        (_set_option("lr", torch.ones(2)), "lr must be one real number"),
         (_set_option("betas", (0.9, 1.0)), "betas must be below 1"),
         (_set_option("betas", (torch.ones((), device="meta"), 0.5)), "only lr can be"),
         (_convert(torch.float16), "'b' is fp16.*MasterGrads"),
@@ -374,10 +396,13 @@ def test_state_of_another_rule_is_refused(other, message):
 
 
 def test_what_a_graph_would_get_wrong_is_refused(monkeypatch):
-    for module in arguments, state:
+    for module in arguments, adamw, groups, state:
         monkeypatch.setattr(module, "is_capturing", lambda: True)
     optimizer = AdamW(parameters_like(torch.ones(2)))
     with pytest.raises(ValueError, match=r"parameter 0 of group 0 .* a step before capturing"):
+        optimizer.step()
+    lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with pytest.raises(ValueError, match="cannot follow a scheduler's lr"):
         optimizer.step()
     optimizer.param_groups[0]["lr"] = torch.tensor(0.1)
     with pytest.raises(ValueError, match="lr on the CPU"):

@@ -1,5 +1,6 @@
 """gradnorm's AdamW on shards: FSDP2, other placements, and distributed checkpoints."""
 
+import copy
 import math
 from unittest import mock
 
@@ -11,13 +12,20 @@ import torch.distributed.checkpoint as dcp
 from adamw_oracle import KEYS, exact_weight, no_step, one_step, tensors_of, whole
 from cluster import Ranks, grid, on
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
+from torch.distributed.fsdp import FullOptimStateDictConfig, StateDictType, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import gradnorm
 from gradnorm.backends import torch_update
 from gradnorm.optim import AdamW
+from gradnorm.stages.update import PendingClip
 
 pytestmark = pytest.mark.filterwarnings("ignore:gradnorm skipped")
 
@@ -80,6 +88,37 @@ def test_a_gradient_that_is_placed_unlike_its_parameter(ranks, clipped):
         factor = oracle.coefficient(oracle.norm([whole(p.grad) for p in parameters]), 0.1)
         with one_step(optimizer, factor if clipped else 1, oracle.tolerance(2)):
             gradnorm.Clipper(parameters, 0.1).step(optimizer) if clipped else optimizer.step()
+
+
+@on(2)
+@pytest.mark.parametrize("placed", [Partial(), Replicate(), Shard(0), Shard(1)], ids=str)
+def test_the_write_back_reaches_a_gradient_in_any_placement_once(ranks, placed):
+    mesh = grid(ranks, "tp")
+    parameter = nn.Parameter(distribute_tensor(torch.randn(4, 6), mesh, [Shard(0)]))
+    parameter.grad = distribute_tensor(torch.randn(4, 6), mesh, [placed])
+    optimizer, factor = AdamW([parameter], eps=0.1), torch.tensor(0.25, dtype=torch.float64)
+    for _ in range(2):
+        version = parameter.grad._version
+        optimizer.pending_clip = PendingClip(factor, None, torch.tensor(False), writes_back=True)
+        with one_step(optimizer, 0.25, written=True):
+            optimizer.step()
+        assert parameter.grad._version > version
+
+
+@on(2)
+@pytest.mark.parametrize("placement", [Shard(0), Replicate()], ids=str)
+def test_equal_shards_round_independently_and_replicas_alike(ranks, placement):
+    ones = torch.ones(4096, dtype=torch.bfloat16, device=ranks.device)
+    parameter = nn.Parameter(DTensor.from_local(ones, grid(ranks, "tp"), [placement]))
+    parameter.grad = torch.zeros_like(parameter)
+    optimizer = AdamW([parameter], 2**-9, weight_decay=1.0)  # halfway to the next bf16
+    for _ in range(2):  # Python numbers the shard in the first step, and C++ in the second
+        parameter.detach().fill_(1)
+        optimizer.step()
+        own = parameter.detach().to_local().float()
+        torch.distributed.broadcast(first := own.clone(), 0)
+        expected = 1 if ranks.rank == 0 or placement.is_replicate() else 0.5
+        assert (own == first).double().mean().item() == pytest.approx(expected, abs=4 * 0.5 / 64)
 
 
 @on(2)
@@ -218,7 +257,9 @@ def _load(model, optimizer, folder, options=None, **planning):
 
 def _save_bf16(ranks, precision, folder, options=None):
     model, optimizer = _bf16_run(ranks, precision)
-    _take_steps(model, optimizer, range(3))
+    tensors = _take_steps(model, optimizer, range(3))
+    if ranks.rank == 0:
+        torch.save(tensors, folder / "whole.pt")
     dcp.save(
         dict(zip("mo", get_state_dict(model, optimizer, options=options))), checkpoint_id=folder
     )
@@ -227,19 +268,83 @@ def _save_bf16(ranks, precision, folder, options=None):
 def _resume_bf16(ranks, precision, folder, options):
     model, optimizer = _bf16_run(ranks, precision)
     _load(model, optimizer, folder, options)
-    expected = _take_steps(*_bf16_run(None, precision), range(5))
-    torch.testing.assert_close(_take_steps(model, optimizer, range(3, 5)), expected, rtol=0, atol=0)
+    if ranks.world == 2:
+        expected = _take_steps(*_bf16_run(ranks, precision), range(5))
+        found = _take_steps(model, optimizer, range(3, 5))
+    else:  # another split draws other bits from here on
+        expected, found = torch.load(folder / "whole.pt"), _take_steps(model, optimizer, ())
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @pytest.mark.xdist_group("ranks")
 @pytest.mark.parametrize(
     ("precision", "flat"), [("stochastic", True), ("fp32_weights", False), ("fp32", True)]
 )
-def test_bf16_resumes_on_another_number_of_ranks_to_the_same_bits(precision, flat, tmp_path):
+def test_bf16_resumes_to_the_same_bits_and_loads_whole_on_more_ranks(precision, flat, tmp_path):
     options = StateDictOptions(flatten_optimizer_state_dict=flat)
-    for job, world in (_save_bf16, 2), (_resume_bf16, 3):
+    for job, world in (_save_bf16, 2), (_resume_bf16, 2), (_resume_bf16, 3):
         ranks = Ranks("gloo", world, "cpu")
         cluster.run(job, ranks, precision=precision, folder=tmp_path, options=options)
+
+
+@on(2, nccl=False)
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize("saver", ["nearest", "fp32_weights"])
+def test_a_sharded_checkpoint_loses_nothing_where_no_precision_was_chosen(
+    ranks, saver, flat, tmp_path
+):
+    options = StateDictOptions(flatten_optimizer_state_dict=flat)
+    _save_bf16(ranks, saver, tmp_path, options)
+    model, optimizer = _bf16_run(ranks, None)
+    if saver == "nearest":
+        _load(model, optimizer, tmp_path, options)
+        assert optimizer.param_groups[0]["precision"] == "nearest"
+    else:
+        with pytest.raises(ValueError, match="Construct it with precision='fp32_weights'"):
+            _load(model, optimizer, tmp_path, options)
+
+
+@on(2, nccl=False)
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize("saver", ["torch", "stochastic", "fp32"])
+def test_a_gathered_state_loads_whole(ranks, saver, flat):
+    options = StateDictOptions(flatten_optimizer_state_dict=flat, full_state_dict=not flat)
+    model, old = _bf16_run(ranks, saver)
+    expected = _take_steps(model, old, range(2))
+    new = AdamW(model.parameters(), precision="fp32" if flat and saver == "fp32" else None)
+    saved = get_state_dict(model, old, options=options)[1]
+    set_optimizer_state_dict(model, new, saved, options=options)
+    torch.testing.assert_close(_take_steps(model, new, ()), expected, rtol=0, atol=0)
+    _take_steps(model, new, [2])
+
+
+@on(2)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("use_orig_params", [False, True])
+@pytest.mark.parametrize("precision", ["fp32_weights", "fp32"])
+def test_fsdp1_saves_and_resumes_to_the_same_bits(ranks, precision, use_orig_params):
+    def build(precision):
+        place = torch.empty(0, device=ranks.device).device
+        model = FSDP(network().bfloat16(), device_id=place, use_orig_params=use_orig_params)
+        return model, AdamW(model.parameters(), 1e-4, precision=precision)
+
+    def run(model, optimizer):
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.ones(6).to(ranks.device, torch.bfloat16)).sum().backward()
+            optimizer.step()
+        return [optimizer.fp32_weight(parameter) for parameter in model.parameters()]
+
+    (model, old), (twin, new) = build(precision), build(None)
+    run(model, old)
+    twin.load_state_dict(model.state_dict())
+    # Offloading from a CPU copies nothing, so any optimizer's tensors would share FSDP1's buffer.
+    config = FullOptimStateDictConfig(offload_to_cpu=False)
+    with FSDP.state_dict_type(model, StateDictType.FULL_STATE_DICT, None, config):
+        saved = copy.deepcopy(FSDP.optim_state_dict(model, old))
+    new.load_state_dict(FSDP.optim_state_dict_to_load(twin, new, saved))
+    assert new.param_groups[0]["precision"] == precision
+    torch.testing.assert_close(run(twin, new), run(model, old), rtol=0, atol=0)
 
 
 @on(2, nccl=False)

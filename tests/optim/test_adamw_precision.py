@@ -86,18 +86,52 @@ def test_torchs_generator_is_untouched():
 
 @each_precision
 @pytest.mark.parametrize("way", ["model first", "optimizer first", "pickle", "deepcopy"])
-def test_a_resume_gives_the_same_bits(precision, way):
+@pytest.mark.parametrize("chosen", [False, True])
+def test_a_resume_gives_the_same_bits(precision, way, chosen):
     model, optimizer = trained(precision)
+    if not chosen:
+        saved, optimizer = optimizer.state_dict(), AdamW(model.parameters())
+        optimizer.load_state_dict(saved)
+        assert optimizer.param_groups[0].get("precision", "stochastic") == precision
     if way == "pickle":
         twin, other = pickle.loads(pickle.dumps((model, optimizer)))
     elif way == "deepcopy":
         twin, other = copy.deepcopy((model, optimizer))
     else:
-        other = AdamW((twin := network()).parameters(), precision=precision)
+        other = AdamW((twin := network()).parameters(), precision=precision if chosen else None)
         for new, old in [(twin, model), (other, optimizer)][:: 1 if way == "model first" else -1]:
             new.load_state_dict(through_a_file(old.state_dict()))
-    ends = train(model, optimizer, range(3, 6)), train(twin, other, range(3, 6))
+    ends = train(*trained(precision), range(3, 6)), train(twin, other, range(3, 6))
     assert len(ends[0]) == len(ends[1]) and all(map(oracle.same_bits, *ends))
+
+
+@pytest.mark.parametrize("duplicate", [lambda x: x, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_loaded_precision_is_no_choice_of_the_users(duplicate):
+    optimizer = AdamW(network().parameters())
+    for precision in "nearest", "fp32", "fp32_weights", "stochastic", "fp32":
+        optimizer.load_state_dict(trained(precision)[1].state_dict())
+        optimizer = duplicate(optimizer)
+        assert optimizer.param_groups[0].get("precision", "stochastic") == precision
+    optimizer.param_groups[0]["precision"] = "fp32_weights"
+    with pytest.warns(UserWarning, match="exp_avg, exp_avg_sq are lost"):
+        optimizer.load_state_dict(trained("fp32")[1].state_dict())
+
+
+def test_each_group_takes_its_own_saved_precision_unless_one_was_chosen():
+    parameters = parameters_like(*torch.randn(3, 20).bfloat16())
+    names = "fp32_weights", "nearest", "nearest"
+    old = AdamW([{"params": p, "precision": name} for p, name in zip(parameters, names)])
+    old.step()
+    new = AdamW(
+        [{"params": p} for p in parameters[:2]] + [{"params": parameters[2], "precision": "fp32"}]
+    )
+    new.load_state_dict(through_a_file(old.state_dict()))
+    assert [group["precision"] for group in new.param_groups] == [*names[:2], "fp32"]
+    for group, saved in zip(new.param_groups[:2], new.state_dict()["param_groups"]):
+        group.update(saved, params=group["params"])  # as some trainers do
+    before = new.fp32_weight(parameters[0])
+    new.step()
+    assert (new.fp32_weight(parameters[0]) - before).abs().sub(1e-3).abs().max() < 1e-4
 
 
 @each_precision
@@ -138,12 +172,12 @@ def test_state_goes_to_torchs_adamw_and_back(precision):
 def test_the_state_of_an_fp32_run_loads_whole_or_warns():
     theirs = torch.optim.AdamW((wide := network(torch.float32)).parameters())
     train(wide, theirs, range(2))
-    ours = AdamW((model := network()).parameters(), precision="fp32")
+    ours = AdamW((model := network()).parameters())
     ours.load_state_dict(theirs.state_dict())
     for key in "exp_avg", "exp_avg_sq":
         assert oracle.same_bits(ours.state[model.weight][key], theirs.state[wide.weight][key])
     with pytest.warns(UserWarning, match="exp_avg, exp_avg_sq are lost.*precision='fp32'"):
-        AdamW(model.parameters()).load_state_dict(theirs.state_dict())
+        AdamW(model.parameters(), precision="stochastic").load_state_dict(theirs.state_dict())
 
 
 def test_a_users_load_hook_sees_the_saved_tensors():

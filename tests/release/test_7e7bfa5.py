@@ -44,6 +44,15 @@ def test_adamws_state_in_each_precision(precision, pickled):
     assert optimizer.state[model.weight]["step"] == 4
 
 
+@pytest.mark.parametrize("precision", ["stochastic", "fp32_weights", "fp32"])
+def test_adamw_tells_the_precision_from_the_tensors(precision):
+    saved, model = load("adamw.pt")[precision], network(torch.bfloat16)
+    optimizer = gradnorm.optim.AdamW(model.parameters())
+    optimizer.load_state_dict(saved["optimizer"])
+    state = saved["optimizer"]["state"][0]
+    torch.testing.assert_close(optimizer.state[model.weight], state, rtol=0, atol=0)
+
+
 def assert_is_the_runs_history(history):
     assert history.steps.tolist() == [*range(6)]
     assert history.labels == {(at // 2, at % 2): f"file {at}" for at in range(12)}

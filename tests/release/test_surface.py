@@ -20,6 +20,10 @@ def test_names_and_signatures(release):
         assert path in current
         if released is None:
             continue
+        if path.endswith("AdamW"):  # None is "stochastic", unless a loaded state has another
+            released = [
+                [*each[:2], "None"] if each[0] == "precision" else each for each in released
+            ]
         positional = [argument for argument in released if argument[1] == "POSITIONAL_OR_KEYWORD"]
         assert current[path][: len(positional)] == positional, path
         assert all(argument in current[path] for argument in released), path

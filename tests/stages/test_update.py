@@ -1,18 +1,23 @@
 """The update kernels against float64, on every backend."""
 
 import math
+from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import oracle
 import pytest
 import torch
-from adamw_oracle import no_step, one_step, parameters_like
+from adamw_oracle import assert_scaled, no_step, one_step, parameters_like, tensors_of
 from torch import nn
 
 import gradnorm
 from gradnorm import _C
 from gradnorm.backends import torch_update
+from gradnorm.backends.base import Action, Write
 from gradnorm.optim import AdamW
+from gradnorm.stages.apply import apply
+from gradnorm.stages.gather import gather
 from gradnorm.stages.update import PendingClip
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float64]
@@ -81,6 +86,78 @@ def test_groups_have_their_own_settings(device, group):
     for _ in range(2):
         with one_step(optimizer):
             optimizer.step()
+
+
+def test_all_groups_take_one_table(device, target):
+    """Every number differs by group, and the rates change at each step as a scheduler has it."""
+    kinds = [(torch.float32, None), (torch.bfloat16, "fp32"), (torch.float64, None)]
+    kinds += [(torch.bfloat16, name) for name in ("nearest", "stochastic", "fp32_weights")]
+    forms = [float, torch.tensor, *(partial(torch.tensor, dtype=d, device=device) for d in DTYPES)]
+    groups = [
+        {
+            "params": parameters_like(*(oracle.randn(9, dtype, device) for _ in range(at % 4))),
+            "betas": (at / 40, 0.9 + at / 400),
+            "eps": at / 100,
+            "weight_decay": at / 10,
+            "maximize": at % 7 == 1,
+            "precision": precision,
+        }
+        for at, (dtype, precision) in enumerate(kinds * 5)
+    ]
+    optimizer = AdamW(groups)
+    groups[3]["params"][1].grad = None
+    for step in 1, 2:
+        for at, group in enumerate(groups):
+            group["lr"] = forms[at % 5]((at + 1) / 64 / step)
+        with one_step(optimizer):
+            optimizer.step()
+    assert len(optimizer.plan_step(None).routes.tables) == (not target.startswith("torch"))
+
+
+@pytest.mark.parametrize("skipped", [False, True])
+@pytest.mark.parametrize("precision", _C.UPDATE_STATE)
+def test_the_write_back_is_applys_and_changes_no_other_result(device, precision, skipped):
+    def build():
+        torch.manual_seed(0)
+        dtypes = DTYPES if precision == "nearest" else [torch.bfloat16]
+        sizes = 0, 8, 37, 64, CHUNK + 8
+        gradients = [oracle.randn(size, dtype, device) for dtype in dtypes for size in sizes]
+        gradients += [oracle.randn(33, dtype, device)[1:] * 1e30 for dtype in dtypes]
+        gradients += [oracle.randn(33, dtype, device)[1:] for dtype in dtypes]
+        parameters = parameters_like(*gradients)
+        return parameters, gradients, AdamW(parameters[::-1], 0.1, eps=0.1, precision=precision)
+
+    (parameters, gradients, writing), (twins, applied, reading) = build(), build()
+    factors = [
+        1e-35 if g.sum().abs() > 1e20 else 1 / (at % 4 + 0.5 + 0.5 * (at % 4 == 0))
+        for at, g in enumerate(gradients)
+    ]
+    assert 1 in factors and 1e-35 in factors
+    before, versions = list(map(oracle.dense, gradients)), [g._version for g in gradients]
+    writing.pending_clip = pending(device, factors, parameters, skipped)._replace(writes_back=True)
+    reading.pending_clip = clip = pending(device, factors, twins, skipped)
+    with no_step(writing) if skipped else nullcontext():
+        writing.step(), reading.step()
+    apply(gather(applied, None, write=True), Write(Action.SCALE_EACH, clip.factors))
+    for at, (parameter, twin) in enumerate(zip(parameters, twins)):
+        assert_scaled(parameter.grad, before[at] * factors[at])
+        assert oracle.same_bits(parameter.grad, twin.grad)
+        assert parameter.grad._version > versions[at]
+        assert all(map(oracle.same_bits, tensors_of(writing, parameter), tensors_of(reading, twin)))
+
+
+@pytest.mark.parametrize("skipped", [False, True])
+def test_a_factor_of_one_writes_nothing_back(device, skipped):
+    """A product would make the signalling NaN a quiet one."""
+    gradients = [torch.full((16,), 0x7F81, dtype=torch.int16, device=device).view(torch.bfloat16)]
+    gradients += [
+        torch.full((9,), 0x7F800001, dtype=torch.int32, device=device).view(torch.float32)
+    ]
+    before = [gradient.view(torch.uint8).clone() for gradient in gradients]
+    optimizer = AdamW(parameters_like(*gradients))
+    optimizer.pending_clip = pending(device, 1.0, skipped=skipped)._replace(writes_back=True)
+    optimizer.step()
+    assert all(torch.equal(new.view(torch.uint8), old) for new, old in zip(gradients, before))
 
 
 def test_each_parameter_counts_its_own_steps(device):
@@ -168,6 +245,9 @@ def test_the_models_weights_are_written(device, dtype, kernels_only):
     with mock.patch.object(torch, "_foreach_copy_") as copy, one_step(optimizer):
         optimizer.step()
     assert not copy.called
+    optimizer.pending_clip = pending(device, 0.3)._replace(writes_back=True)
+    with one_step(optimizer, 0.3, written=True):
+        optimizer.step()
     for weight, master in zip(model, masters_before):
         assert oracle.same_bits(weight, master.to(weight.dtype))
     assert buffer[0] == 7 and (buffer[65:] == 7).all()
@@ -216,9 +296,11 @@ def test_what_no_kernel_takes(device):
     for parameter, gradient in cases:
         parameter.grad_dtype, parameter.grad = gradient.dtype, gradient
     optimizer = AdamW([parameter for parameter, _ in cases], lr=0.1)
-    for _ in range(2):
-        optimizer.pending_clip = pending(device, 0.5)
-        with one_step(optimizer, 0.5):
+    factors = {parameter: 0.5 / (1 + at) for at, (parameter, _) in enumerate(cases[::-1])}
+    for written in True, False, True:
+        clip = pending(device, list(factors.values()), list(factors))
+        optimizer.pending_clip = clip._replace(writes_back=written)
+        with one_step(optimizer, factors.get, written=written):
             optimizer.step()
 
 
@@ -237,7 +319,8 @@ def test_parameters_that_share_memory_are_stepped_in_list_order(device, order, s
     parameters = [nn.Parameter(memory[span]) for span, _ in spans]
     for parameter, (_, sign) in zip(parameters, spans):
         parameter.grad = torch.full_like(parameter, sign)
-    optimizer = AdamW(parameters, lr=1.0, weight_decay=0.5)  # the decay makes the order matter
+    groups = [{"params": parameters[:1]}, {"params": parameters[1:]}]
+    optimizer = AdamW(groups, lr=1.0, weight_decay=0.5)  # the decay makes the order matter
     for _ in range(2):
         optimizer.step()
         for span, sign in spans:

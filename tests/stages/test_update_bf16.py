@@ -62,26 +62,30 @@ def test_a_misaligned_state_tensor(device, precision, key):
     assert buffer[0] == 7 and (buffer[65:] == 7).all()
 
 
-def three_steps(precision, device, cut=lambda whole: [whole]):
-    """Every tensor after three clipped steps, on the pieces that `cut` makes of 520 elements."""
+def three_steps(precision, device, place=torch.clone, shape=(520,)):
+    """Every tensor after three clipped steps. `place` puts a gradient in memory."""
     generator = torch.Generator().manual_seed(0)
-    weights, *gradients = torch.randn(4, 520, generator=generator).to(device, BF16)
-    parameters = [nn.Parameter(piece) for piece in cut(weights.clone())]
-    optimizer = AdamW(parameters, 1e-3, weight_decay=0.1, precision=precision)
+    weights, *gradients = torch.randn(4, *shape, generator=generator).to(device, BF16)
+    parameter = nn.Parameter(weights.t().contiguous().t())
+    optimizer = AdamW([parameter], 1e-3, weight_decay=0.1, precision=precision)
     for gradient in gradients:
-        for parameter, piece in zip(parameters, cut(gradient)):
-            parameter.grad = piece
+        parameter.grad = place(gradient.t().contiguous().t())
         optimizer.pending_clip = pending(device, 0.3)
         optimizer.step()
-    columns = zip(*(tensors_of(optimizer, parameter) for parameter in parameters))
-    return [torch.cat(column) for column in columns]
+    return tensors_of(optimizer, parameter)
 
 
-@each_new
-def test_the_split_into_tensors_changes_no_bit(device, precision):
-    whole = three_steps(precision, device)
-    pieces = three_steps(precision, device, lambda x: x.split([1, 7, 64, 3, 445]))
-    assert all(map(oracle.same_bits, whole, pieces))
+@pytest.mark.parametrize("precision", NEW[:2])
+def test_a_gradients_address_and_strides_change_no_bit(device, target, precision):
+    """The first takes single elements on a GPU, and the second plain torch, in several pieces."""
+
+    def misaligned(x):
+        return x.new_empty(x.numel() + 1)[1:].as_strided(x.shape, x.stride()).copy_(x)
+
+    expected = three_steps(precision, device, shape=(184, 180))
+    for place in [misaligned, torch.Tensor.contiguous][: 1 if target == "cpu-portable" else 2]:
+        found = three_steps(precision, device, place, (184, 180))
+        assert all(map(oracle.same_bits, found, expected))
 
 
 @pytest.mark.parametrize("precision", ["nearest", *NEW])
@@ -117,6 +121,79 @@ def test_rounding_is_unbiased_in_one_step(device, start):
         errors = (oracle.dense(found) - expected) / last_place
         assert errors.abs().max() < 1
         assert errors.mean().abs() < 4 * 0.5 / math.sqrt(count)  # four standard errors
+
+
+def coin_flips(count, step=0, device="cpu", weight=1.0):
+    """Whether equal weights, and their two moments, round down from halfway, as -1 and 1."""
+    parameter = holding(torch.full((count,), weight), torch.zeros(()), device)
+    keep = 1 - 2**-9
+    optimizer = AdamW([parameter], 1 - keep, (keep, keep), eps=1e30, weight_decay=1.0)
+    optimizer.state[parameter].update({key: torch.ones_like(parameter) for key in KEYS}, step=step)
+    optimizer.step()
+    starts = weight, 1, 1
+    flips = [oracle.dense(x) == start for x, start in zip(tensors_of(optimizer, parameter), starts)]
+    return 2 * torch.stack(flips).double() - 1
+
+
+def largest_correlation(first, second, first_lag=0):
+    """In standard errors, over all rows and lags. Independent flips give under 6 here."""
+    count = first.shape[-1]
+    spectra = [torch.fft.rfft(each, 2 * count) for each in (first, second)]
+    sums = torch.fft.irfft(spectra[0] * spectra[1].conj())[..., first_lag:]
+    return sums.abs().max() / math.sqrt(count)
+
+
+def test_equal_elements_round_independently(device, target):
+    count = 3 * _C.CHUNK_ELEMENTS if target.endswith("gpu") else 1 << 18
+    flips = coin_flips(count, device=device)
+    assert flips.sum(1).abs().max() < 4 * math.sqrt(count)
+    assert largest_correlation(flips, flips, first_lag=1) < 6
+    assert largest_correlation(flips, flips.roll(1, 0)) < 6  # each of the three against another
+    assert flips.prod(0).sum().abs() < 4 * math.sqrt(count)
+
+
+@pytest.mark.parametrize(
+    "other", [{"step": 1}, {"weight": -1.0}, {"weight": 2.0}, {"count": 65537}], ids=str
+)
+def test_another_step_or_tensor_rounds_independently(other):
+    first, second = coin_flips(65536), coin_flips(**{"count": 65536} | other)[:, :65536]
+    assert largest_correlation(first[:, None], second) < 6
+
+
+@pytest.mark.parametrize("start", [2**24 - 2, 2**25 - 4])
+def test_the_bits_go_on_changing_where_fp32_stops_counting(device, start):
+    parameter, seen = holding(torch.ones(256), torch.zeros(()), device), set()
+    optimizer = AdamW([parameter], 2**-9, weight_decay=1.0)
+    optimizer.step()
+    optimizer.state[parameter]["step"].fill_(start)
+    for _ in range(5):
+        parameter.data.fill_(1)
+        optimizer.step()
+        seen.add(tuple(parameter.tolist()))
+    assert len(seen) == 5 and 2**24 <= optimizer.state[parameter]["step"] <= 2**25
+
+
+def test_weights_that_only_decay_do_not_merge():
+    """Weights that met once would stay together, if their bits followed from their values alone."""
+    start = (torch.arange(4096) % 128 / 128 + 1).bfloat16()
+    parameter = holding(start, torch.zeros(()))
+    optimizer = AdamW([parameter], 1e-3, weight_decay=1.0)
+    for _ in range(1000):
+        optimizer.step()
+    errors = (parameter.detach().double() / start.double() / 0.999**1000 - 1).view(32, 128)
+    assert errors.mean().abs() < 4 * errors.std() / 64
+    assert errors.mean(0).std() < 1.3 * errors.std() / math.sqrt(32)
+
+
+def test_tied_copies_stay_equal_in_any_optimizer_and_position(device):
+    first, second = (holding(torch.linspace(1, 2, 99), torch.zeros(()), device) for _ in range(2))
+    others = parameters_like(*(oracle.randn(9, dtype, device) for dtype in (BF16, torch.float32)))
+    optimizers = AdamW([first]), AdamW([{"params": others}, {"params": second}])
+    for _ in range(3):
+        second.grad.copy_(first.grad.normal_())
+        for optimizer in optimizers:
+            optimizer.step()
+    assert all(map(oracle.same_bits, *map(tensors_of, optimizers, (first, second))))
 
 
 @pytest.mark.parametrize("precision", ["nearest", *NEW])

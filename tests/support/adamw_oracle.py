@@ -35,14 +35,15 @@ def exact_weight(parameter, state):
 
 def _roundings(parameter, group):
     """The relative error of storing the weight, exp_avg and exp_avg_sq."""
-    if parameter.dtype is not torch.bfloat16 or group["precision"] == "nearest":
+    precision = group.get("precision", "stochastic")
+    if parameter.dtype is not torch.bfloat16 or precision == "nearest":
         return [torch.finfo(parameter.dtype).eps / 2] * 3
     either_neighbour, fp32 = 2**-7, 2**-24
     return {
         "stochastic": [either_neighbour] * 3,
         "fp32_weights": [fp32, either_neighbour, either_neighbour],
         "fp32": [fp32] * 3,
-    }[group["precision"]]
+    }[precision]
 
 
 def _expected(parameter, state, group, factor):
@@ -60,11 +61,19 @@ def _expected(parameter, state, group, factor):
     return step, [(new, weight.abs() + rate * terms), (mean, terms), (square, square)]
 
 
+def assert_scaled(gradient, expected, slack=0.0):
+    """The factor and the product are rounded in the arithmetic, and the result as it is stored."""
+    info = torch.finfo(gradient.dtype)
+    rounding = info.eps / 2 + min(info.eps, 2**-23) + slack
+    torch.testing.assert_close(whole(gradient), expected, rtol=rounding, atol=info.tiny * info.eps)
+
+
 @contextmanager
-def one_step(optimizer, factor=1.0, slack=0.0):
+def one_step(optimizer, factor=1.0, slack=0.0, written=False):
     """The block takes one step on the gradients times `factor`, and leaves them as they are.
 
-    `factor` may be a function of the parameter, and `slack` is its relative error.
+    `factor` may be a function of the parameter, and `slack` is its relative error. With
+    `written`, it leaves the gradients multiplied instead.
     """
     factor_of = factor if callable(factor) else lambda _: factor
     cases = [
@@ -78,7 +87,10 @@ def one_step(optimizer, factor=1.0, slack=0.0):
     for position, (parameter, group, gradient, step, expected) in enumerate(cases):
         state, info = optimizer.state[parameter], torch.finfo(parameter.dtype)
         assert state["step"] == step
-        assert torch.equal(whole(parameter.grad), gradient)
+        if written:
+            assert_scaled(parameter.grad, gradient * factor_of(parameter), slack)
+        else:
+            assert torch.equal(whole(parameter.grad), gradient)
         # In float64, 1 - beta2 ** step cancels three digits.
         arithmetic = (1e-12 if parameter.dtype is torch.float64 else 6e-7) + 2 * slack
         results = exact_weight(parameter, state), *(whole(state[key]) for key in KEYS)
