@@ -167,14 +167,15 @@ struct AdamW {
         decay(Real(row.decay)),
         step_size(Real(row.step_size)) {}
 
-  // V is Real or a vector of Real. Math has the `multiply_add` and `square_root` for it.
+  // V is Real or a vector of Real. Math has the `multiply_add` for it, and `direction`, which is
+  // exp_avg / (sqrt(exp_avg_sq) + eps) with each operation rounded as IEEE 754 says.
   template <class Math, class V>
   GRADNORM_INLINE void step(V& parameter, V gradient, V& exp_avg, V& exp_avg_sq) const {
     gradient = clip(gradient);
     exp_avg = Math::multiply_add(exp_avg, beta1, gain1 * gradient);
     exp_avg_sq = Math::multiply_add(exp_avg_sq, beta2, gain2 * gradient * gradient);
-    const V divisor = Math::square_root(exp_avg_sq) + eps;
-    parameter = Math::multiply_add(parameter, decay, -step_size * (exp_avg / divisor));
+    const V direction = Math::direction(exp_avg, exp_avg_sq, eps);
+    parameter = Math::multiply_add(parameter, decay, -step_size * direction);
   }
 };
 

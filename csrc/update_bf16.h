@@ -2,7 +2,8 @@
 // kernels share it. triton_kernels/update_bf16.py and backends/torch_bf16.py give the same bits.
 //
 // Numbers are passed as the bits of an fp32, whose upper half is a bf16. Bits is uint32_t or a
-// vector of them, and Math converts it with `to_float` and `to_bits`.
+// vector of them, and Math converts it with `to_float` and `to_bits`. Its `is_below` compares a
+// magnitude.
 #pragma once
 
 #include "update.h"
@@ -11,11 +12,6 @@ namespace gradnorm {
 
 constexpr float kLargestBf16 = 0x1.fep127f;
 constexpr float kRoundsToInfinity = 0x1.ffp127f;
-
-template <class Math, class Bits>
-GRADNORM_INLINE auto magnitude_of(Bits x) {
-  return Math::to_float(x & 0x7fffffff);
-}
 
 // What an element's place in its tensor, and the step, add to its random bits. The keys of
 // neighbours are kSpread apart.
@@ -37,7 +33,7 @@ constexpr uint32_t kForWeight = 0x93d765dd, kForExpAvg = kForWeight * kForWeight
 // gives. A finite x stays finite. A NaN here is quiet, so its upper half is a NaN as it stands.
 template <class Math, class Bits>
 GRADNORM_INLINE Bits round_stochastically(Bits x, Bits draw) {
-  return x + (magnitude_of<Math>(x) < kLargestBf16 ? draw : Bits{});
+  return x + (Math::is_below(x, kLargestBf16) ? draw : Bits{});
 }
 
 // Returns the fp32 weight, given the remainder extended by its sign. The user may have overwritten
@@ -54,7 +50,7 @@ GRADNORM_INLINE Bits add_remainder(Bits weight, Bits remainder) {
 // weight that would round to infinity becomes the largest that does not.
 template <class Math, class Bits>
 GRADNORM_INLINE Bits split_remainder(Bits& weight) {
-  const auto fits = magnitude_of<Math>(weight) < kRoundsToInfinity;
+  const auto fits = Math::is_below(weight, kRoundsToInfinity);
   const Bits remainder = fits ? weight : Bits{} + 0x7fff;
   weight += fits ? Bits{} + 0x8000 : Bits{};
   return remainder;

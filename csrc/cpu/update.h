@@ -34,13 +34,15 @@ struct Math {
     return x * factor + term;
 #endif
   }
-  // Compilers turn this loop into one instruction.
-  template <class V>
-  GRADNORM_INLINE static V square_root(V x) {
-    for (unsigned i = 0; i < sizeof x / sizeof x[0]; ++i) {
+  template <class V, class Real>
+  GRADNORM_INLINE static V direction(V mean, V x, Real eps) {
+    for (unsigned i = 0; i < sizeof x / sizeof x[0]; ++i) {  // compilers make it one instruction
       x[i] = sizeof x[0] == 4 ? __builtin_sqrtf(x[i]) : __builtin_sqrt(x[i]);
     }
-    return x;
+    return mean / (x + eps);
+  }
+  GRADNORM_INLINE static auto is_below(Pack x, float bound) {
+    return Floats(x & 0x7fffffff) < bound;
   }
   GRADNORM_INLINE static Floats to_float(Pack bits) { return Floats(bits); }
   GRADNORM_INLINE static Pack to_bits(Floats x) { return Pack(x); }
