@@ -106,14 +106,27 @@ def find_update_row(rows: tl.tensor, count: tl.tensor, chunk: tl.tensor) -> tl.t
 
 
 @triton.jit
-def lanes_at(
-    word: tl.tensor, first: tl.tensor, lanes: tl.tensor, RAW: tl.constexpr, COUNT: tl.constexpr
-) -> tl.tensor:
-    """Return pointers into the tensor at a row's `word`. Each thread takes COUNT elements."""
-    data = (tl.load(word).to(tl.pointer_type(RAW)) + first) + lanes
+def pointers(word: tl.tensor, tile: tl.tuple, RAW: tl.constexpr) -> tl.tensor:
+    """Return a tile's pointers into the tensor at a row's `word`.
+
+    A tile is its first element, its lanes, and which of them lie inside the tensor. Each access
+    reads the address again, since seven addresses would take a quarter of a thread's registers.
+    """
+    COUNT: tl.constexpr = tile[1].shape[0] // THREADS
+    data = (tl.load(word).to(tl.pointer_type(RAW)) + tile[0]) + tile[1]
     if COUNT > 1:
         data = tl.multiple_of(data, COUNT * RAW.primitive_bitwidth // 8)
     return data
+
+
+@triton.jit
+def load(word: tl.tensor, tile: tl.tuple, RAW: tl.constexpr) -> tl.tensor:
+    return tl.load(pointers(word, tile, RAW), tile[2], 0)
+
+
+@triton.jit
+def store(word: tl.tensor, tile: tl.tuple, raw: tl.tensor) -> None:
+    tl.store(pointers(word, tile, raw.dtype), raw, tile[2])
 
 
 @triton.jit
@@ -132,14 +145,13 @@ def scale_gradient(
 ) -> None:
     """All that a skipped step writes. Skips are rare, so it takes single elements."""
     lanes = tl.arange(0, THREADS)
-    gradients = lanes_at(row + GRADIENT, first, lanes, RAW, 1)
     first_factor, second_factor = factors_of(
         advanced, tl.float64 if RAW == tl.float64 else tl.float32
     )
     for start in range(0, count, THREADS):
-        inside = start + lanes < count
-        gradient = decode(tl.load(gradients + start, inside, 0)) * first_factor * second_factor
-        tl.store(gradients + start, encode(gradient, RAW), inside)
+        tile = first + start, lanes, start + lanes < count
+        gradient = decode(load(row + GRADIENT, tile, RAW)) * first_factor * second_factor
+        store(row + GRADIENT, tile, encode(gradient, RAW))
 
 
 @triton.jit
@@ -157,13 +169,6 @@ def update_lanes(
     MOMENT: tl.constexpr = tl.float32 if PRECISION == FP32 else RAW
     lanes = tl.arange(0, THREADS * COUNT)
     count = count // COUNT * COUNT  # the same number, which the compiler now knows to divide
-    parameters = lanes_at(row + PARAMETER, first, lanes, RAW, COUNT)
-    gradients = lanes_at(row + GRADIENT, first, lanes, RAW, COUNT)
-    exp_avgs = lanes_at(row + EXP_AVG, first, lanes, MOMENT, COUNT)
-    exp_avg_sqs = lanes_at(row + EXP_AVG_SQ, first, lanes, MOMENT, COUNT)
-    highs = lanes_at(row + HIGH, first, lanes, tl.uint8, COUNT)
-    lows = lanes_at(row + LOW, first, lanes, tl.uint8, COUNT)
-    weights = lanes_at(row + WEIGHT, first, lanes, tl.uint16, COUNT)  # fp16 or bf16, as bits
     has_weight = tl.load(row + WEIGHT) != 0
     weight_dtype = (tl.load(row + CHUNK_AND_TAG) >> (32 + SLOT_BITS + 2)) & 3
 
@@ -179,13 +184,13 @@ def update_lanes(
     seed = tl.load(advanced + SEED).to(tl.int64).to(tl.uint32)
 
     for start in range(0, count, lanes.shape[0]):
-        inside = start + lanes < count
-        old_weight = tl.load(parameters + start, inside, 0)
-        old_gradient = tl.load(gradients + start, inside, 0)
-        old_mean = tl.load(exp_avgs + start, inside, 0)
-        old_square = tl.load(exp_avg_sqs + start, inside, 0)
+        tile = first + start, lanes, start + lanes < count
+        old_weight = load(row + PARAMETER, tile, RAW)
+        old_gradient = load(row + GRADIENT, tile, RAW)
+        old_mean = load(row + EXP_AVG, tile, MOMENT)
+        old_square = load(row + EXP_AVG_SQ, tile, MOMENT)
         if PRECISION >= FP32_WEIGHTS:
-            high, low = tl.load(highs + start, inside, 0), tl.load(lows + start, inside, 0)
+            high, low = load(row + HIGH, tile, tl.uint8), load(row + LOW, tile, tl.uint8)
             parameter = add_remainder(old_weight, high, low)
         else:
             parameter = decode(old_weight)
@@ -193,39 +198,40 @@ def update_lanes(
         # The fused operations are spelled out, so that they round as the other kernels do.
         gradient = decode(old_gradient) * first_factor * second_factor
         if writes_back:
-            tl.store(gradients + start, encode(gradient, RAW), inside)
+            store(row + GRADIENT, tile, encode(gradient, RAW))
         mean = tl.fma(decode(old_mean), beta1, gain1 * gradient)
         square = tl.fma(decode(old_square), beta2, gain2 * gradient * gradient)
+        if PRECISION == STOCHASTIC or PRECISION == FP32_WEIGHTS:
+            key = seed + (tile[0].to(tl.uint32) + lanes.to(tl.uint32)) * SPREAD
+            for_weight, for_mean, for_square = draws_for(key, old_weight, old_gradient)
+            store(row + EXP_AVG, tile, round_stochastically(mean, for_mean))
+            store(row + EXP_AVG_SQ, tile, round_stochastically(square, for_square))
+        else:
+            store(row + EXP_AVG, tile, encode(mean, MOMENT))
+            store(row + EXP_AVG_SQ, tile, encode(square, MOMENT))
+
+        # The moments are stored first, which frees their registers for the division.
         if REAL == tl.float64:
             direction = mean / (tl.sqrt(square) + eps)
         else:  # in fp32, tl.sqrt and / are approximations
             direction = tl.div_rn(mean, tl.sqrt_rn(square) + eps)
         parameter = tl.fma(parameter, decay, -step_size * direction)
-
-        if PRECISION == STOCHASTIC or PRECISION == FP32_WEIGHTS:
-            key = seed + (first.to(tl.uint32) + (start + lanes).to(tl.uint32)) * SPREAD
-            for_weight, for_mean, for_square = draws_for(key, old_weight, old_gradient)
-            tl.store(exp_avgs + start, round_stochastically(mean, for_mean), inside)
-            tl.store(exp_avg_sqs + start, round_stochastically(square, for_square), inside)
-        else:
-            tl.store(exp_avgs + start, encode(mean, MOMENT), inside)
-            tl.store(exp_avg_sqs + start, encode(square, MOMENT), inside)
         if PRECISION >= FP32_WEIGHTS:
             new_weight, high, low = split_remainder(parameter)
-            tl.store(highs + start, high, inside)
-            tl.store(lows + start, low, inside)
+            store(row + HIGH, tile, high)
+            store(row + LOW, tile, low)
         elif PRECISION == STOCHASTIC:
             new_weight = round_stochastically(parameter, for_weight)
         else:
             new_weight = encode(parameter, RAW)
-        tl.store(parameters + start, new_weight, inside)
+        store(row + PARAMETER, tile, new_weight)
         if RAW == tl.float32:
             if has_weight:
                 if weight_dtype == BF16:
                     bits = encode(parameter, tl.uint16)
                 else:
                     bits = encode(parameter, tl.float16).to(tl.uint16, bitcast=True)
-                tl.store(weights + start, bits, inside)
+                store(row + WEIGHT, tile, bits)
 
 
 @triton.jit(do_not_specialize=["count", "end_chunk"])

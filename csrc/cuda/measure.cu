@@ -34,14 +34,15 @@ __device__ __forceinline__ double peak_of(const char* data, int bytes) {
   return number(block_max(peak));
 }
 
-// Every branch depends on block-wide results alone, so the threads meet at the same barriers.
+// Returns the norm to thread 0. Every branch around a reduction depends on block-wide results
+// alone, so the threads meet at the same barriers.
 template <class Format>
 __device__ __forceinline__ double norm_of(const char* data, int bytes, double p) {
   if (p == 1 || p == 2) {
     Seen seen{};
     const double sum = block_sum(p == 1 ? power_sum<Format, 1>(data, bytes, seen)
                                         : power_sum<Format, 2>(data, bytes, seen));
-    if (in_range<typename Format::Real>(sum)) return root(sum, p);
+    if (in_range<typename Format::Real>(sum)) return threadIdx.x ? 0 : root(sum, p);
     if (!any_nonzero<Format>(seen)) return 0;
   }
   return norm_from_peak<Format>(data, bytes, peak_of<Format>(data, bytes), p);

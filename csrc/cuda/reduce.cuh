@@ -5,22 +5,24 @@
 
 namespace gradnorm::cuda {
 
-// Every thread must call it, and every thread gets the same result.
+// Every thread must call it, and every thread gets the same result. One warp does the arithmetic,
+// since on most GPUs float64 is so slow that the others repeating it would hold up the reading.
 template <class T, class Combine>
 __device__ __forceinline__ T block_reduce(T value, Combine combine) {
-  constexpr int kWarps = kThreads / 32;
-  __shared__ T warps[kWarps];
-#pragma unroll
-  for (int lanes = 16; lanes; lanes /= 2) {
-    value = combine(value, __shfl_xor_sync(0xffffffff, value, lanes));
-  }
-  __syncthreads();  // the last reduction may still be reading `warps`
-  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+  __shared__ T values[kThreads], result;
+  values[threadIdx.x] = value;
   __syncthreads();
-  value = warps[0];
+  if (threadIdx.x < 32) {
 #pragma unroll
-  for (int warp = 1; warp < kWarps; ++warp) value = combine(value, warps[warp]);
-  return value;
+    for (int at = 32; at < kThreads; at += 32) value = combine(value, values[at + threadIdx.x]);
+#pragma unroll
+    for (int lanes = 16; lanes; lanes /= 2) {
+      value = combine(value, __shfl_xor_sync(0xffffffff, value, lanes));
+    }
+    if (threadIdx.x == 0) result = value;
+  }
+  __syncthreads();
+  return result;
 }
 
 template <class T>

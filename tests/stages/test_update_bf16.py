@@ -99,6 +99,39 @@ def test_every_backend_gives_the_bits_of_plain_torch(device, target, precision, 
         assert all(map(oracle.same_bits, found, expected))
 
 
+@each_new
+@pytest.mark.parametrize("eps", [1e-8, 0.0, 1e-40, 1e25])
+@pytest.mark.parametrize("largest", [2.0**38, LARGEST])
+@pytest.mark.gpu
+@pytest.mark.skipif(_C.instruction_sets() == ["portable"], reason="may lack a fused multiply-add")
+def test_every_magnitude_gives_the_cpus_bits(gpu, precision, eps, largest):
+    """CUDA has a quick division for moments below 2 ** 80, and leaves it at a larger one."""
+    exponents = torch.rand(3, 8192) * (math.log2(largest) + 140) - 140
+    values = (exponents.exp2() * torch.randn(3, 8192).sign()).clamp(-largest, largest)
+    values[:, ::64] *= 0
+    values[0, ::2] *= 0
+    results = []
+    for place in gpu, "cpu":
+        parameter = holding(torch.linspace(-1, 1, 8192) * (largest > 1e30), values[0], place)
+        optimizer = AdamW([parameter], 2**-40, eps=eps, precision=precision)
+        moments = {
+            "step": 3,
+            "exp_avg": values[1].bfloat16(),
+            "exp_avg_sq": values[2].abs().bfloat16(),
+        }
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": {0: moments}})
+        optimizer.pending_clip = pending(place, 0.5)._replace(writes_back=True)
+        optimizer.step()
+        results.append(
+            [
+                optimizer.fp32_weight(parameter),
+                parameter.grad,
+                *map(optimizer.state[parameter].get, KEYS),
+            ]
+        )
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True, check_device=False)
+
+
 @pytest.mark.parametrize("start", ["weight", "gradient", "exp_avg"])
 def test_rounding_is_unbiased_in_one_step(device, start):
     """Elements that differ in one value alone still get independent random bits."""
