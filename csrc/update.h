@@ -110,7 +110,7 @@ GRADNORM_INLINE AdvancedRow advance(const UpdateRow& row, const Clip& clip) {
   // The seed holds nothing that differs between replicas or tied copies, such as a name or a slot.
   const uint32_t of_step = scramble(uint32_t(int64_t(count)) * kSpread + settings.shard);
   return {row,
-          factor,
+          factor == factor ? factor : double(NAN),  // with no payload for a moment to inherit
           settings.beta1,
           settings.beta2,
           settings.eps * correction,

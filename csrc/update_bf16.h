@@ -3,7 +3,7 @@
 //
 // Numbers are passed as the bits of an fp32, whose upper half is a bf16. Bits is uint32_t or a
 // vector of them, and Math converts it with `to_float` and `to_bits`. Its `is_below` compares a
-// magnitude.
+// magnitude, and `takes_draw` is false for a NaN that a draw would carry into the sign.
 #pragma once
 
 #include "update.h"
@@ -29,11 +29,17 @@ GRADNORM_INLINE Bits noise_for(Bits key, Bits weight, Bits gradient) {
 constexpr uint32_t kForWeight = 0x93d765dd, kForExpAvg = kForWeight * kForWeight,
                    kForExpAvgSq = kForExpAvg * kForWeight;
 
-// The upper half of the result is x rounded away from zero with the probability that its lower half
-// gives. A finite x stays finite. A NaN here is quiet, so its upper half is a NaN as it stands.
+// With a draw added, the upper half of x is x rounded away from zero with the probability that its
+// lower half gives. A finite weight stays finite. A NaN here is quiet, so its upper half is a NaN.
 template <class Math, class Bits>
-GRADNORM_INLINE Bits round_stochastically(Bits x, Bits draw) {
+GRADNORM_INLINE Bits round_weight(Bits x, Bits draw) {
   return x + (Math::is_below(x, kLargestBf16) ? draw : Bits{});
+}
+
+// A moment beyond the largest bf16 may become infinite, as it may when it is rounded to nearest.
+template <class Math, class Bits>
+GRADNORM_INLINE Bits round_moment(Bits x, Bits draw) {
+  return x + (Math::takes_draw(x) ? draw : Bits{});
 }
 
 // Returns the fp32 weight, given the remainder extended by its sign. The user may have overwritten
@@ -84,11 +90,11 @@ GRADNORM_INLINE void round_bf16(Element<Bits>& x) {
   if constexpr (has_remainder(kPrecision)) {
     x.remainder = split_remainder<Math>(x.weight);
   } else {
-    x.weight = round_stochastically<Math>(x.weight, x.noise * kForWeight >> 16);
+    x.weight = round_weight<Math>(x.weight, x.noise * kForWeight >> 16);
   }
   if constexpr (kPrecision != Precision::fp32) {
-    x.exp_avg = round_stochastically<Math>(x.exp_avg, x.noise * kForExpAvg >> 16);
-    x.exp_avg_sq = round_stochastically<Math>(x.exp_avg_sq, x.noise * kForExpAvgSq >> 16);
+    x.exp_avg = round_moment<Math>(x.exp_avg, x.noise * kForExpAvg >> 16);
+    x.exp_avg_sq = round_moment<Math>(x.exp_avg_sq, x.noise * kForExpAvgSq >> 16);
   }
 }
 

@@ -10,6 +10,8 @@ from gradnorm import _C
 
 from .table import BF16, F32, F64, SLOT_BITS, TILE_BYTES, decode, encode, only_if
 from .update_bf16 import (
+    INFINITY,
+    LARGEST_BF16,
     SPREAD,
     add_remainder,
     draws_for,
@@ -204,8 +206,8 @@ def update_lanes(
         if PRECISION == STOCHASTIC or PRECISION == FP32_WEIGHTS:
             key = seed + (tile[0].to(tl.uint32) + lanes.to(tl.uint32)) * SPREAD
             for_weight, for_mean, for_square = draws_for(key, old_weight, old_gradient)
-            store(row + EXP_AVG, tile, round_stochastically(mean, for_mean))
-            store(row + EXP_AVG_SQ, tile, round_stochastically(square, for_square))
+            store(row + EXP_AVG, tile, round_stochastically(mean, for_mean, INFINITY))
+            store(row + EXP_AVG_SQ, tile, round_stochastically(square, for_square, INFINITY))
         else:
             store(row + EXP_AVG, tile, encode(mean, MOMENT))
             store(row + EXP_AVG_SQ, tile, encode(square, MOMENT))
@@ -221,7 +223,7 @@ def update_lanes(
             store(row + HIGH, tile, high)
             store(row + LOW, tile, low)
         elif PRECISION == STOCHASTIC:
-            new_weight = round_stochastically(parameter, for_weight)
+            new_weight = round_stochastically(parameter, for_weight, LARGEST_BF16)
         else:
             new_weight = encode(parameter, RAW)
         store(row + PARAMETER, tile, new_weight)

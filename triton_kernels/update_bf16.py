@@ -25,10 +25,10 @@ def draws_for(key: tl.tensor, weight: tl.tensor, gradient: tl.tensor) -> tuple:
 
 
 @triton.jit
-def round_stochastically(x: tl.tensor, draw: tl.tensor) -> tl.tensor:
+def round_stochastically(x: tl.tensor, draw: tl.tensor, BOUND: tl.constexpr) -> tl.tensor:
+    """A magnitude from BOUND on is truncated."""
     bits = x.to(tl.uint32, bitcast=True)
-    bits = tl.where((bits & MAGNITUDE) < LARGEST_BF16, bits + draw, bits)
-    return (bits >> 16).to(tl.uint16)
+    return (tl.where((bits & MAGNITUDE) < BOUND, bits + draw, bits) >> 16).to(tl.uint16)
 
 
 @triton.jit

@@ -44,6 +44,8 @@ struct Math {
   GRADNORM_INLINE static auto is_below(Pack x, float bound) {
     return Floats(x & 0x7fffffff) < bound;
   }
+  // A CPU's NaN is an operand's or the default one, so in a moment its lower half is zero.
+  GRADNORM_INLINE static bool takes_draw(Pack) { return true; }
   GRADNORM_INLINE static Floats to_float(Pack bits) { return Floats(bits); }
   GRADNORM_INLINE static Pack to_bits(Floats x) { return Pack(x); }
 };
@@ -289,6 +291,7 @@ void update_bf16(const AdvancedRow& row, uint32_t index) {
   if (end) {
     // A pack is written one turn late, so that its rounding need not wait for its division.
     Stepped previous = step_pack<kPrecision>(chunk, 0, kPack, rule, seed);
+#pragma GCC unroll 2
     for (int at = kPack; at < end; at += kPack) {
       if (at % 32 == 0) prefetch<2, kPrecision>(chunk, at);
       const Stepped next = step_pack<kPrecision>(chunk, at, kPack, rule, seed);

@@ -38,6 +38,7 @@ struct Math {
   GRADNORM_INLINE static bool is_below(uint32_t x, float bound) {
     return fabsf(to_float(x)) < bound;
   }
+  GRADNORM_INLINE static bool takes_draw(uint32_t x) { return to_float(x) == to_float(x); }
   GRADNORM_INLINE static float to_float(uint32_t bits) { return same_bits<float>(bits); }
   GRADNORM_INLINE static uint32_t to_bits(float x) { return same_bits<uint32_t>(x); }
 };
@@ -80,6 +81,7 @@ struct UncheckedMath : Math {
     return fmaf(-inverse, fmaf(divisor, rough, -scaled_mean), rough);
   }
   GRADNORM_INLINE static bool is_below(uint32_t, float) { return true; }
+  GRADNORM_INLINE static bool takes_draw(uint32_t) { return true; }
 };
 
 // Makes the compiler keep a value that it would compute again later, to spare a register.

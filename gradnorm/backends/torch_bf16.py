@@ -49,8 +49,9 @@ def draws_for(seed: Tensor, layout: Tensor, weight: Tensor, gradient: Tensor) ->
     return [_upper_half(_times(noise, _MULTIPLIER**power)) for power in (1, 2, 3)]
 
 
-def round_stochastically(x: Tensor, draw: Tensor) -> Tensor:
-    return _truncated(_bits(x) + draw * (x.abs() < _LARGEST_BF16))
+def round_stochastically(x: Tensor, draw: Tensor, bound: float = _LARGEST_BF16) -> Tensor:
+    """A magnitude from `bound` on is truncated."""
+    return _truncated(_bits(x) + draw * (x.abs() < bound))
 
 
 def add_remainder(weight: Tensor, high: Tensor, low: Tensor) -> Tensor:

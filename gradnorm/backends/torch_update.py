@@ -94,8 +94,8 @@ def update(
             new_weight, *new_remainder = torch_bf16.split_remainder(new_weight)
         if seed is not None:
             draws = torch_bf16.draws_for(seed, layout, weight, grad)
-            new_mean = torch_bf16.round_stochastically(new_mean, draws[1])
-            new_square = torch_bf16.round_stochastically(new_square, draws[2])
+            new_mean = torch_bf16.round_stochastically(new_mean, draws[1], torch.inf)
+            new_square = torch_bf16.round_stochastically(new_square, draws[2], torch.inf)
             if not remainder:
                 new_weight = torch_bf16.round_stochastically(new_weight, draws[0])
         results = new_weight, new_mean, new_square, *new_remainder

@@ -325,6 +325,17 @@ def test_a_bad_gradient_stays_in_its_element(device, precision):
     assert optimizer.state[parameter]["exp_avg_sq"][5] == math.inf
 
 
+@each_new
+def test_a_nan_factor_with_every_bit_set_stays_nan(device, precision):
+    """Any draw that was added to those bits would carry, and leave a zero."""
+    parameter = holding(torch.ones(16), torch.ones(()), device)
+    optimizer, clip = AdamW([parameter], precision=precision), pending(device, 0.0)
+    clip.factors.view(torch.int64).fill_(-1)
+    optimizer.pending_clip = clip
+    optimizer.step()
+    assert all(tensor.isnan().all() for tensor in tensors_of(optimizer, parameter)[:3])
+
+
 @pytest.mark.parametrize("precision", NEW[1:])
 def test_overwritten_weights_win(device, precision):
     (parameter,) = parameters_like(oracle.randn(64, BF16, device))
