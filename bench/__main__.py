@@ -28,6 +28,7 @@ SUITES = {
     "step": training.step,
     "host": host.host,
     "adamw": optimizer.adamw,
+    "groups": optimizer.groups,
     "bf16": bf16.bf16,
     "options": clipping.options,
     "sizes": clipping.sizes,

@@ -63,9 +63,9 @@ def _race(settings: Settings, workload: str, shapes: Shapes, precision: str) -> 
         else:
             yield head | {"peer": _TORCHAO, "missing": "torchao is not installed"}
 
-    # measure reads the gradient. update reads it again, and reads and writes the weight and state.
+    # measure reads the gradient. update reads and writes it, the weight and the state.
     state = (tensor for own in optimizer.state.values() for tensor in own.values() if tensor.ndim)
-    traffic = 2 * (2 * size + sum(tensor.nbytes for tensor in state))
+    traffic = 5 * size + 2 * sum(tensor.nbytes for tensor in state)
     for row in timed(settings, trials, traffic):
         yield head | row | {"bytes": size, "tensors": len(shapes)}
 

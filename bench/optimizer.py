@@ -154,8 +154,8 @@ def _race_list(settings: Settings, workload: str, shapes: Shapes, dtype: str) ->
         steps["DeepSpeed CPU Adam"] = partial(clip_then, deepspeed, theirs.parameters)
     trials |= {name: partial(trial, theirs, step) for name, step in steps.items()}
 
-    # measure reads the gradient; update reads four tensors and writes three, and a master's weight.
-    traffic = size * (8.5 if dtype == MASTERS else 8)
+    # measure reads the gradient; update reads and writes four tensors, and a master's weight.
+    traffic = size * (9.5 if dtype == MASTERS else 9)
     for row in timed(settings, trials, traffic):
         yield head | row | {"bytes": size, "tensors": len(shapes)}
 
@@ -171,6 +171,49 @@ def _race_lists(settings: Settings) -> Iterator[Row]:
     for workload, shapes, dtype in cases:
         yield from _race_list(settings, workload, shapes, dtype)
         gc.collect()  # while any master lives, every optimizer's step looks for masters
+
+
+def _scheduled_trial(
+    shapes: Shapes, device: torch.device, *, ours: bool, count: int, lr_as_tensor: bool
+) -> Trial:
+    """A step with `count` groups, whose rates a scheduler has just changed. That is not timed."""
+    weights = Weights(shapes, "fp32", device, ours)
+    rates = [LR * 0.99**at for at in range(count)]
+    given = [
+        {
+            "params": weights.parameters[at::count],
+            "lr": torch.tensor(lr, device=device) if lr_as_tensor else lr,
+        }
+        for at, lr in enumerate(rates)
+    ]
+    optimizer = gradnorm.optim.AdamW(given) if ours else torch.optim.AdamW(given, fused=True)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+    step: Call = partial(clip_then, optimizer, weights.parameters)
+    if ours:
+        step = partial(gradnorm.Clipper(weights.source, MAX_NORM).step, optimizer)
+
+    @contextmanager
+    def scheduled() -> Iterator[Call]:
+        with trial(weights, step) as call:
+            yield call
+        scheduler.step()
+
+    return scheduled
+
+
+def groups(settings: Settings) -> Iterator[Row]:
+    """Layer-wise decay gives each tensor a parameter group of its own."""
+    workload, shapes = uniform(465, 256)
+    for lr_as_tensor in False, True:
+        build = partial(_scheduled_trial, shapes, settings.device, lr_as_tensor=lr_as_tensor)
+        trials = {
+            OURS: build(ours=True, count=len(shapes)),
+            f"{OURS} in one group": build(ours=True, count=1),
+            TORCH: build(ours=False, count=len(shapes)),
+        }
+        case = f"clip and AdamW in 465 groups, lr as a {'tensor' if lr_as_tensor else 'number'}"
+        for peer, row in race(trials, settings.device, settings.seconds).items():
+            yield {"workload": workload, "dtype": "fp32", "case": case, "peer": peer} | row
 
 
 class LoRA(nn.Module):
