@@ -16,7 +16,8 @@ template <class Context>
 void bind_kernels(pybind11::module_& module, void (*measure)(Rows, double, Norms, Context),
                   void (*statistics)(Rows, double, Norms, Tally*, Context),
                   void (*apply)(Rows, Write, Context),
-                  void (*fingerprint)(Rows, uint64_t*, Context)) {
+                  void (*fingerprint)(Rows, uint64_t*, Context),
+                  void (*follow)(Rows, char* const*, Context)) {
   using Bytes = std::string_view;
   using Number = std::tuple<uintptr_t, bool, double>;
   using Unlocked = pybind11::call_guard<pybind11::gil_scoped_release>;
@@ -67,6 +68,12 @@ void bind_kernels(pybind11::module_& module, void (*measure)(Rows, double, Norms
       "fingerprint",
       [=](Bytes bytes, uintptr_t out, uintptr_t context) {
         fingerprint(rows_of(bytes), reinterpret_cast<uint64_t*>(out), Context(context));
+      },
+      Unlocked());
+  module.def(
+      "follow",
+      [=](Bytes bytes, Bytes masters, uintptr_t context) {
+        follow(rows_of(bytes), reinterpret_cast<char* const*>(masters.data()), Context(context));
       },
       Unlocked());
 }

@@ -20,7 +20,7 @@ PYBIND11_MODULE(_C, module, pybind11::mod_gil_not_used()) {
   bind_contents(module);
   cpu::bind_decide(module);
   bind_gather_update(module);
-  bind_kernels(module, cpu::measure, cpu::statistics, cpu::apply, cpu::fingerprint);
+  bind_kernels(module, cpu::measure, cpu::statistics, cpu::apply, cpu::fingerprint, cpu::follow);
   bind_update(module, cpu::update);
   bind_gather_one(module);
   module.def("instruction_sets", [] {

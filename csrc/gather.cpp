@@ -2,7 +2,6 @@
 
 #include <pybind11/stl.h>
 
-#include <algorithm>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -50,6 +49,15 @@ bool is_dense(const DLTensor& view, int64_t count) {
   return true;
 }
 
+Table& table_on(DLDevice device, std::vector<Table>& tables, size_t most_rows) {
+  for (Table& table : tables) {
+    if (table.device.device_id == device.device_id) return table;
+  }
+  tables.push_back({device, {}});
+  tables.back().rows.reserve(most_rows);
+  return tables.back();
+}
+
 // Returns the tables, the slots of the tensors that fit none, and the number of Nones.
 // With `as_bytes` a row is the bytes of a row-major tensor of any dtype.
 py::tuple tabulate(const TensorList& tensors, std::optional<std::string_view> counted,
@@ -74,16 +82,47 @@ py::tuple tabulate(const TensorList& tensors, std::optional<std::string_view> co
       fallback.append(slot);
       continue;
     }
-    auto table = std::find_if(tables.begin(), tables.end(), [&](const Table& other) {
-      return other.device.device_id == view.device.device_id;
-    });
-    if (table == tables.end()) {
-      table = tables.insert(table, Table{view.device, {}});
-      table->rows.reserve(count - slot);
-    }
-    table->append(row, slot, dtype, !counted || (*counted)[slot]);
+    table_on(view.device, tables, count - slot)
+        .append(row, slot, dtype, !counted || (*counted)[slot]);
   }
   return py::make_tuple(std::move(tables), fallback, missing);
+}
+
+// Whether `master` is in fp32, and has each element where `weight` has it, on the same device.
+bool lines_up(const DLTensor& master, const DLTensor& weight) {
+  const int device = master.device.device_type == kDLCPU ? -1 : master.device.device_id;
+  if (!master.data || device != weight.device.device_id) return false;
+  if (float_dtype(master.dtype) != DType::f32 || master.ndim != weight.ndim) return false;
+  for (int dim = 0; dim < master.ndim; ++dim) {
+    if (master.shape[dim] != weight.shape[dim]) return false;
+    if (master.shape[dim] > 1 && master.strides[dim] != weight.strides[dim]) return false;
+  }
+  return true;
+}
+
+// Returns tables of half-precision weights, their masters' addresses by slot, and the slots of the
+// pairs that fit no table.
+py::tuple tabulate_pairs(const TensorList& weights, const py::list& masters) {
+  const size_t count = weights.size();
+  if (count > kMaxTensors) throw py::value_error("too many tensors for one table");
+  std::vector<Table> tables;
+  std::vector<char*> addresses(count);
+  py::list fallback;
+  for (uint32_t slot = 0; slot < count; ++slot) {
+    DLTensor weight, master;
+    Row row;
+    DType dtype;
+    if (describe(weights.reader(), weights[slot], false, weight, row, dtype) && row.bytes &&
+        item_size(dtype) == 2 && weights.reader().view({masters[slot].ptr(), nullptr}, master) &&
+        lines_up(master, weight)) {
+      addresses[slot] = static_cast<char*>(master.data) + master.byte_offset;
+      table_on(weight.device, tables, count - slot).append(row, slot, dtype, true);
+    } else {
+      fallback.append(slot);
+    }
+  }
+  const py::bytes by_slot(reinterpret_cast<const char*>(addresses.data()), count * sizeof(char*));
+  return py::make_tuple(std::move(tables), by_slot, fallback);
 }
 
 }  // namespace
@@ -150,6 +189,7 @@ void bind_gather(py::module_& module) {
   module.def("current_stream",
              [](int index) { return current_stream({index < 0 ? kDLCPU : kDLCUDA, index}); });
   module.def("tabulate", tabulate);
+  module.def("tabulate_pairs", tabulate_pairs);
 }
 
 }  // namespace gradnorm

@@ -5,7 +5,7 @@ fails the import.
 """
 
 from collections.abc import Callable, Iterable
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from pkgutil import resolve_name
 from typing import Any, NoReturn
 
@@ -135,6 +135,32 @@ mesh_placements_and_shape_in = attrgetter("mesh", "placements", "tensor_meta.sha
 _FEATURE = "MasterGrads"
 foreach_copy = find("torch._foreach_copy_", _FEATURE)
 foreach_types = find("torch.optim.optimizer._foreach_supported_types", _FEATURE)
+weight_and_master_versions = attrgetter("model_weight._version", "_version")  # of a master
+CONVERT = "_apply"  # the method of a module behind `to`, `float` and the like
+
+
+def is_fsdp2_module(module: Any) -> bool:
+    return hasattr(module, "_get_fsdp_state")
+
+
+def is_fsdp1_wrapper(module: Any) -> bool:
+    return "_fsdp_wrapped_module" in child_dict_of(module)
+
+
+def read_before_compiled_code(owner: Any) -> None:
+    """While Dynamo traces, add a guard that reads `owner.is_ready`. The graph does not break."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_guard_owner)
+
+
+def _guard_owner(tracer: Any) -> None:
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+
+    owner = tracer.get_local("owner")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    install_guard(AttrSource(owner.source, "is_ready").make_guard(GuardBuilder.CONSTANT_MATCH))
+
 
 _FEATURE = "MasterGrads under DistributedDataParallel"
 active_ddp = find("torch.nn.parallel.DistributedDataParallel._get_active_ddp_module", _FEATURE)
@@ -143,7 +169,7 @@ current_autograd_node = find("torch._C._current_autograd_node", _FEATURE)
 current_backward_id = find("torch._C._current_graph_task_id", _FEATURE)
 find_tensors = find("torch.nn.parallel.distributed._find_tensors", _FEATURE)
 is_accumulating_backward = find("torch.autograd._is_checkpoint_valid", _FEATURE)
-# master/reducer.py takes the place of a part of DDP, and so calls these on it directly.
+# master/reducer.py takes the place of a part of DDP. The functions below call these on it.
 DDP_MEMBERS = (
     "_build_debug_param_to_name_mapping",
     "_build_params_for_reducer",
@@ -155,3 +181,24 @@ DDP_MEMBERS = (
     "_set_static_graph",
     "_use_python_reducer",
 )
+AFTER_FORWARD = "_post_forward"  # the method of DDP that gets the module's output
+remove_ddp_hooks = methodcaller("_remove_autograd_hooks")
+
+
+def averaged_parameters(ddp: Any) -> list[Any]:
+    return list(ddp._build_params_for_reducer()[0])
+
+
+def has_custom_averaging(ddp: Any) -> bool:
+    return bool(ddp._comm_hooks or ddp._use_python_reducer or ddp._delay_all_reduce_params)
+
+
+def rebuild_reducer(ddp: Any) -> None:
+    """Build DDP's own reducer again, as it does when it is unpickled."""
+    parameters, sparse = ddp._build_params_for_reducer()
+    names = ddp._build_debug_param_to_name_mapping(parameters)
+    static_graph, ddp.static_graph = ddp.static_graph, False
+    ddp._has_rebuilt_buckets = False
+    ddp._ddp_init_helper(parameters, sparse, names, static_graph)
+    if static_graph:
+        ddp._set_static_graph()

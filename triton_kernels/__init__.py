@@ -3,6 +3,7 @@
 from .apply import apply_kernel
 from .decide import decide_kernel
 from .fingerprint import fingerprint_kernel
+from .follow import follow_kernel
 from .join import JOIN_OPTIONS, pack_kernel, unpack_kernel
 from .measure import finish_kernel, measure_kernel, order_of
 from .statistics import statistics_kernel
@@ -19,6 +20,7 @@ __all__ = [
     "decide_kernel",
     "fingerprint_kernel",
     "finish_kernel",
+    "follow_kernel",
     "measure_kernel",
     "order_of",
     "pack_kernel",

@@ -2,6 +2,7 @@
 
 #include "apply.h"
 #include "fingerprint.h"
+#include "follow.h"
 #include "measure.h"
 #include "statistics.h"
 #include "update.h"
@@ -12,7 +13,7 @@
 namespace gradnorm::cpu {
 
 const ChunkKernels GRADNORM_ISA = {
-    GRADNORM_NAME(GRADNORM_ISA), chunk_norm,  chunk_statistics, chunk_apply,
-    chunk_fingerprint,           chunk_update};
+    GRADNORM_NAME(GRADNORM_ISA), chunk_norm,   chunk_statistics, chunk_apply,
+    chunk_fingerprint,           chunk_follow, chunk_update};
 
 }  // namespace gradnorm::cpu

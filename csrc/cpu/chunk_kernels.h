@@ -13,6 +13,7 @@ struct ChunkKernels {
   ChunkStatistics (*statistics)(const Chunk& chunk, DType dtype, double p);
   void (*apply)(const Chunk& chunk, DType dtype, Action action, double operand);
   uint64_t (*fingerprint)(const Chunk& chunk);
+  void (*follow)(const Chunk& weights, DType dtype, char* masters);
   void (*update)(const AdvancedRow& row, uint32_t chunk, const Settings& settings);
 };
 

@@ -150,6 +150,13 @@ void statistics(Rows table, double p, Norms out, Tally* tallies, int threads) {
   }
 }
 
+void follow(Rows weights, char* const* masters, int threads) {
+  for_each_chunk(weights, threads, false, [&](const Row& row, uint32_t index) {
+    const Chunk chunk = chunk_of(row, index);
+    kernels->follow(chunk, row.dtype(), masters[row.slot()] + 2 * chunk.offset);
+  });
+}
+
 void apply(Rows table, Write write, int threads) {
   const bool each = write.action == Action::scale_each;
   const double shared = each ? 0 : write.operand(0);

@@ -13,6 +13,7 @@ void measure(Rows table, double p, Norms out, int threads);
 void measure_rest(Rows table, double p, Norms out, const std::vector<double>& early, int threads);
 double chunk_norm(const Row& row, uint32_t index, double p);
 void statistics(Rows table, double p, Norms out, Tally* tallies, int threads);
+void follow(Rows weights, char* const* masters, int threads);  // `masters` is by slot
 void apply(Rows table, Write write, int threads);
 void fingerprint(Rows table, uint64_t* out, int threads);
 void update(UpdateRows table, Settings settings, AdvancedRow* scratch, int threads);

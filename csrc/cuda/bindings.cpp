@@ -7,7 +7,8 @@
 
 PYBIND11_MODULE(_cuda, module, pybind11::mod_gil_not_used()) {
   using namespace gradnorm;
-  bind_kernels(module, cuda::measure, cuda::statistics, cuda::apply, cuda::fingerprint);
+  bind_kernels(module, cuda::measure, cuda::statistics, cuda::apply, cuda::fingerprint,
+               cuda::follow);
   bind_update(module, cuda::update);
   bind_struct_kernel(module, "pack", cuda::pack);
   bind_struct_kernel(module, "unpack", cuda::unpack);

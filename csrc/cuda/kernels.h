@@ -19,6 +19,7 @@ inline void check(cudaError_t status) {
 
 void measure(Rows table, double p, Norms out, cudaStream_t stream);
 void statistics(Rows table, double p, Norms out, Tally* tallies, cudaStream_t stream);
+void follow(Rows weights, char* const* masters, cudaStream_t stream);  // `masters` is by slot
 void apply(Rows table, Write write, cudaStream_t stream);
 void fingerprint(Rows table, uint64_t* out, cudaStream_t stream);
 void update(UpdateRows table, Settings settings, AdvancedRow* scratch, cudaStream_t stream);

@@ -85,6 +85,9 @@ class Kernels(Protocol):
     def clip(self, table: OneTable, p: float, limit: Tensor | float | None) -> Tensor:
         """Measure and, with a limit, apply, with one set-up for both. Return the rounded norm."""
 
+    def follow(self, weights: Table, masters: bytes) -> None:
+        """Copy to the fp32 masters, given as addresses by slot, what they do not round to."""
+
     def fingerprint(self, table: Table, out: Tensor) -> None:
         """Add each row's fingerprint to its slot of the int64 tensor `out`."""
 

@@ -58,6 +58,9 @@ class _Native:
             self.module.apply(table.writable().rows(), operation, context)
         return norm
 
+    def follow(self, weights: Table, masters: bytes) -> None:
+        self.module.follow(weights.rows(), masters, self.context(weights))
+
     def fingerprint(self, table: Table, out: Tensor) -> None:
         self.module.fingerprint(table.rows(), out.data_ptr(), self.context(table))
 
@@ -136,5 +139,6 @@ class CudaKernels(_Native):
     statistics = _on_its_device(_Native.statistics)
     apply = _on_its_device(_Native.apply)
     clip = _on_its_device(_Native.clip)
+    follow = _on_its_device(_Native.follow)
     fingerprint = _on_its_device(_Native.fingerprint)
     update = _on_its_device(_Native.update)

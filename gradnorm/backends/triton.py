@@ -29,11 +29,12 @@ def _uploaded(rows: bytes, index: int, stream: int) -> Tensor:
     return upload(rows, device_of(index)).view(torch.int64)
 
 
-def _upload(table: Table | UpdateTable) -> Tensor:
+def _upload(table: Table | UpdateTable, data: bytes | None = None) -> Tensor:
+    """Return the table's rows, or else `data`, on the table's device."""
     # A graph must not point into the cache, whose memory is reused.
     capturing = table.index >= 0 and torch.cuda.is_current_stream_capturing()
     copied = _uploaded.__wrapped__ if capturing else _uploaded
-    return copied(table.rows(), table.index, table.stream())
+    return copied(data or table.rows(), table.index, table.stream())
 
 
 @cache
@@ -93,6 +94,13 @@ class TritonKernels:
                 rows = rows if writable is table else _upload(writable)
                 self._apply(rows, writable, Write(Action.CLIP, total, limit))
         return total if rounded is None else rounded
+
+    def follow(self, weights: Table, masters: bytes) -> None:
+        with torch.cuda.device(weights.index):
+            rows, addresses = _upload(weights), _upload(weights, masters)
+            self.module.follow_kernel[_grid(weights)](
+                rows, len(weights), weights.chunks, addresses, **self.module.OPTIONS
+            )
 
     def fingerprint(self, table: Table, out: Tensor) -> None:
         with torch.cuda.device(table.index):

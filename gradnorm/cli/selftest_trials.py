@@ -13,6 +13,7 @@ from ..backends.structs import PackArguments, UnpackArguments
 from ..distributed import wire as wires
 from ..optim import AdamW
 from ..stages.fingerprint import fingerprints
+from ..stages.follow import follow
 from ..stages.gather import place_on
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -121,6 +122,15 @@ def fingerprint(device: torch.device) -> float:
     return 0.0 if found == wanted else math.inf
 
 
+def masters(device: torch.device) -> float:
+    """Masters take the weights that were written, and keep their digits elsewhere."""
+    master = torch.linspace(1, 2, 40_001).to(device)
+    weight, wanted = master.bfloat16(), master.cpu().clone()
+    weight[::3], wanted[::3] = 3, 3
+    follow([master], [weight])
+    return 0.0 if torch.equal(master.cpu(), wanted) else math.inf
+
+
 def join(device: torch.device) -> float:
     """Pack a norm as for the all-reduce of several ranks, and unpack it again."""
     kernels, place = place_on(device)
@@ -142,6 +152,7 @@ def trials_for(device: torch.device) -> dict[str, Callable[[torch.device], float
         "statistics": statistics,
         "AdamW with a skip": adamw,
         "fingerprints": fingerprint,
+        "masters": masters,
         "joining ranks": join,
     }
     if device.type == "cuda":

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .. import checkpoint
 from ..distributed.topology import Group
-from ..torch_private import child_dict_of, parameter_dict_of
+from ..torch_private import is_fsdp1_wrapper, is_fsdp2_module, parameter_dict_of
 from .modules import ModuleHooks, watched_by_module
 from .reducer import Reducer, give_back, require_plain, take_over
 from .steps import watch_optimizers
@@ -19,6 +19,7 @@ from .weight import (
     by_model_weight,
     copy_to_model,
     end_step,
+    follow_model,
     link,
     master_types,
     reconcile,
@@ -62,7 +63,7 @@ class MasterGrads:
                 "this model already has MasterGrads; use the same one, whose parameters() "
                 "include any that were unfrozen or added since"
             )
-        if has_flat_shards(model) or any(hasattr(m, "_get_fsdp_state") for m in model.modules()):
+        if has_flat_shards(model) or any(map(is_fsdp2_module, model.modules())):
             raise ValueError(
                 "FSDP keeps fp32 weights itself; use its mixed-precision policy instead"
             )
@@ -93,7 +94,8 @@ class MasterGrads:
         Returns:
             Pairs of the name in the model and the parameter for the optimizer.
         """
-        self.refresh()
+        self._read_model()
+        reconcile(self._masters)
         return iter(self._named.items())
 
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -111,17 +113,19 @@ class MasterGrads:
     def refresh(self) -> None:
         """Give new parameters their masters, and pass on what was written to masters or model.
 
-        Running, saving or stepping the model passes writes on by itself. Call this before you
-        read the model's parameters directly, or run a compiled copy of it, after such a write.
+        Running, saving or stepping passes writes on by itself. Call this if you write to a master
+        and then read the model's parameter directly, or the other way round.
 
         Raises:
             RuntimeError: a master and its parameter were both written, with different values.
         """
         self._read_model()
-        reconcile(self._masters)
+        follow_model(self._masters)
 
     def state_dict(self) -> dict[str, Any]:
         """The fp32 weights, which hold digits that the model's own state_dict lacks.
+
+        An optimizer's state_dict holds them too, so a checkpoint with one does not need this.
 
         Returns:
             A dict of format version 1. Its "weights" are the masters themselves, not copies, by
@@ -260,14 +264,7 @@ def model_weights(tensors: Collection[Any]) -> list[Tensor | None]:
 
 
 def masters_of(model: Any) -> MasterGrads | None:
-    """Finds the MasterGrads of a model.
-
-    Args:
-        model: a module under any wrappers, or a MasterGrads.
-
-    Returns:
-        The MasterGrads, or None if it has none.
-    """
+    """Return the MasterGrads of a module under any wrappers, or None if it has none."""
     if isinstance(model, MasterGrads):
         return model
     if not _live or not isinstance(model, nn.Module):
@@ -282,20 +279,13 @@ def module_of(model: Any) -> Any:
 
 
 def data_parallel_group(model: Any) -> Group:
-    """Finds the ranks that hold replicas of a model.
-
-    Args:
-        model: a module, or a MasterGrads.
-
-    Returns:
-        The process group of the DistributedDataParallel in it, or None if there is none.
-    """
+    """Return the process group of the DDP in a module or a MasterGrads, or None."""
     return next((ddp.process_group for ddp in _wrappers_in(module_of(model))), None)
 
 
 def has_flat_shards(model: nn.Module) -> bool:
     """Whether FSDP1 wraps any part of the model."""
-    return any("_fsdp_wrapped_module" in child_dict_of(module) for module in model.modules())
+    return any(map(is_fsdp1_wrapper, model.modules()))
 
 
 def _wrappers_in(model: Any) -> list[DistributedDataParallel]:

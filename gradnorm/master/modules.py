@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..torch_private import active_ddp
+from ..torch_private import CONVERT, active_ddp, read_before_compiled_code
 from .steps import watch_optimizers
 from .weight import Master, by_model_weight, follow_conversion, is_settled, reconcile
 
@@ -32,15 +32,15 @@ class ModuleHooks:
         ]
         # `Module.to` has no hook, so `_apply` is replaced. It becomes the module's first attribute,
         # so that a copy of the module calls `__getstate__` below before it copies the weights.
-        attributes = {"_apply": None, **vars(module)} | {"_apply": self.convert}
+        attributes = {CONVERT: None, **vars(module)} | {CONVERT: self.convert}
         vars(module).clear()
         vars(module).update(attributes)
 
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
-        if vars(self.module).get("_apply") == self.convert:
-            del vars(self.module)["_apply"]
+        if vars(self.module).get(CONVERT) == self.convert:
+            del vars(self.module)[CONVERT]
 
     def __getstate__(self) -> dict[str, Any]:
         self.catch_up()
@@ -51,7 +51,19 @@ class ModuleHooks:
         watch_optimizers()  # an optimizer may be arriving with the model, in a new process
 
     def before_forward(self, *_: object) -> None:
-        if torch.compiler.is_compiling() or self.under_ddp is None:
+        if torch.compiler.is_dynamo_compiling():
+            read_before_compiled_code(self)
+        elif not torch.compiler.is_compiling():
+            self._prepare()
+
+    @property
+    def is_ready(self) -> bool:
+        """Compiled code runs no hook, but its guards read this before each call."""
+        self._prepare()
+        return True
+
+    def _prepare(self) -> None:
+        if self.under_ddp is None:
             return
         if (ddp := active_ddp()) is not None:
             self.under_ddp(ddp)
@@ -68,14 +80,14 @@ class ModuleHooks:
         """Run `Module._apply`, without its rounding of the gradients to the model's dtype."""
         masters = masters_in(self.module, recurse=False)
         reconcile(masters)
-        before = [(master, master.grad, master.model_weight.dtype) for master in masters]
+        before = [(master, master.grad, master.model_weight.data) for master in masters]
         for master in masters:
             master.grad = None
         try:
-            return type(self.module)._apply(self.module, *args, **kwargs)
+            return getattr(type(self.module), CONVERT)(self.module, *args, **kwargs)
         finally:
-            for master, gradient, dtype in before:
-                follow_conversion(master, gradient, old_dtype=dtype)
+            for master, gradient, old_weight in before:
+                follow_conversion(master, gradient, old_weight)
 
 
 def masters_in(module: nn.Module, *, recurse: bool) -> list[Master]:

@@ -22,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .. import torch_private
 from ..tensors import is_capturing
+from ..torch_private import AFTER_FORWARD
 
 _ALIGNMENT = 4  # elements, so that the kernels can read each gradient 16 bytes at a time
 
@@ -118,7 +119,7 @@ class Reducer:
         filling: dict[tuple[torch.device, torch.dtype], list[nn.Parameter]] = defaultdict(list)
         sizes: dict[tuple[torch.device, torch.dtype], int] = defaultdict(int)
         # Backward meets the parameters in reverse order, and the buckets fill in that order.
-        for parameter in reversed(self._ddp._build_params_for_reducer()[0]):
+        for parameter in reversed(torch_private.averaged_parameters(self._ddp)):
             key = parameter.device, parameter.grad_dtype or parameter.dtype
             filling[key].append(parameter)
             sizes[key] += parameter.numel() * key[1].itemsize
@@ -135,7 +136,7 @@ class Reducer:
     def after_forward(self, output: Any) -> Any:
         if torch.is_grad_enabled():
             self._armed = False  # until DDP asks for a reduction, which it does not under no_sync
-        output = type(self._ddp)._post_forward(self._ddp, output)
+        output = getattr(type(self._ddp), AFTER_FORWARD)(self._ddp, output)
         if self._armed:
             for tensor in torch_private.find_tensors(output):
                 if tensor.requires_grad:
@@ -245,17 +246,12 @@ def _post_forward(ddp: DistributedDataParallel, output: Any) -> Any:
     """Replace DDP's method. A copy of DDP keeps this one, but starts with torch's reducer."""
     if isinstance(ddp.reducer, Reducer):
         return ddp.reducer.after_forward(output)
-    return type(ddp)._post_forward(ddp, output)
+    return getattr(type(ddp), AFTER_FORWARD)(ddp, output)
 
 
 def require_plain(ddp: DistributedDataParallel) -> None:
     torch_private.require_members(ddp, torch_private.DDP_MEMBERS, "MasterGrads")
-    if (
-        ddp._comm_hooks
-        or ddp.mixed_precision
-        or ddp._use_python_reducer
-        or ddp._delay_all_reduce_params
-    ):
+    if ddp.mixed_precision or torch_private.has_custom_averaging(ddp):
         raise ValueError(
             "MasterGrads averages the gradients itself, in fp32, so DDP must have no communication "
             "hook, mixed precision, delayed all-reduce or Python reducer of its own"
@@ -267,21 +263,13 @@ def take_over(ddp: DistributedDataParallel, on_change: Callable[[], None]) -> No
     if isinstance(ddp.reducer, Reducer):
         return
     require_plain(ddp)
-    ddp._remove_autograd_hooks()
+    torch_private.remove_ddp_hooks(ddp)
     reducer = Reducer(ddp, on_change)
-    vars(ddp).update(reducer=reducer, logger=reducer, _post_forward=partial(_post_forward, ddp))
+    vars(ddp).update({AFTER_FORWARD: partial(_post_forward, ddp)}, reducer=reducer, logger=reducer)
 
 
 def give_back(ddp: DistributedDataParallel) -> None:
-    """Build DDP's own reducer again, as it does when it is unpickled."""
-    if not isinstance(ddp.reducer, Reducer):
-        return
-    ddp.reducer.remove_hooks()
-    del vars(ddp)["_post_forward"]
-    parameters, sparse = ddp._build_params_for_reducer()
-    names = ddp._build_debug_param_to_name_mapping(parameters)
-    static_graph, ddp.static_graph = ddp.static_graph, False
-    ddp._has_rebuilt_buckets = False
-    ddp._ddp_init_helper(parameters, sparse, names, static_graph)
-    if static_graph:
-        ddp._set_static_graph()
+    if isinstance(ddp.reducer, Reducer):
+        ddp.reducer.remove_hooks()
+        del vars(ddp)[AFTER_FORWARD]
+        torch_private.rebuild_reducer(ddp)

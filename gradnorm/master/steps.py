@@ -1,7 +1,8 @@
-"""Refreshes the model's weights after any optimizer has stepped their masters."""
+"""Around any optimizer's step, the masters follow the model, and then the model the masters."""
 
 from collections.abc import Callable
 from functools import cache, partial
+from operator import ne
 from typing import Any
 
 import torch
@@ -12,11 +13,18 @@ from torch.optim.optimizer import (
 )
 
 from ..tensors import stepped_parameters
-from .weight import begin_step, by_model_weight, copy_to_model, end_step, master_types, reconcile
-
-
-def _masters_in(optimizer: Optimizer) -> list[Any]:
-    return [p for p in stepped_parameters([optimizer]) if type(p) in master_types]
+from .optimizer_state import mark, unmark, wrap_state_dicts
+from .weight import (
+    begin_step,
+    by_model_weight,
+    copy_to_model,
+    end_step,
+    follow_model,
+    master_types,
+    masters_held_by,
+    reconcile,
+    writes_since_agreed,
+)
 
 
 def _require_masters(optimizer: Optimizer) -> None:
@@ -39,15 +47,18 @@ def check_masters(optimizer: Optimizer) -> None:
     """Raise now whatever the hook before this optimizer's step would raise."""
     if by_model_weight:
         _require_masters(optimizer)
-        reconcile(_masters_in(optimizer))
+        reconcile(masters_held_by(optimizer))
 
 
-def _then_begin(closure: Callable[..., Any], masters: list[Any], *args: Any, **kwargs: Any) -> Any:
+def _then_begin(
+    closure: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
+) -> Any:
     if torch.compiler.is_compiling():
-        return torch.compiler.disable(_then_begin)(closure, masters, *args, **kwargs)
-    reconcile(masters)  # a second call may follow an update
+        return torch.compiler.disable(_then_begin)(closure, optimizer, *args, **kwargs)
+    reconcile(masters := masters_held_by(optimizer))  # a second call may follow an update
     loss = closure(*args, **kwargs)
-    reconcile(masters)
+    follow_model(masters)
+    unmark(optimizer, masters)
     begin_step(masters)
     return loss
 
@@ -55,17 +66,18 @@ def _then_begin(closure: Callable[..., Any], masters: list[Any], *args: Any, **k
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if torch.compiler.is_compiling():  # which sees neither a master's type nor its version
         return torch.compiler.disable(_before_step)(optimizer, args, kwargs)
-    if not by_model_weight:  # the hooks outlive the last master, and must cost nothing then
+    if not by_model_weight:
         return None
     _require_masters(optimizer)
-    if not (masters := _masters_in(optimizer)):
+    if not (masters := masters_held_by(optimizer)):
         return None
-    reconcile(masters, use=True)
+    follow_model(masters, use=True)
     # With a closure, the update begins once that has run the model and made the gradients.
     if callable(closure := kwargs.get("closure")):
-        return args, kwargs | {"closure": partial(_then_begin, closure, masters)}
+        return args, kwargs | {"closure": partial(_then_begin, closure, optimizer)}
     if len(args) > 1 and callable(args[1]):
-        return (args[0], partial(_then_begin, args[1], masters), *args[2:]), kwargs
+        return (args[0], partial(_then_begin, args[1], optimizer), *args[2:]), kwargs
+    unmark(optimizer, masters)
     begin_step(masters)
     return None
 
@@ -73,21 +85,19 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     if torch.compiler.is_compiling():
         return torch.compiler.disable(_after_step)(optimizer)
-    if not by_model_weight:
+    if not (masters := masters_held_by(optimizer)):
         return None
-    stale = masters = _masters_in(optimizer)
+    stale = masters
     if getattr(optimizer, "writes_model_weights", False):
         # The weights are current, unless a hook or a subclass has written a master once more.
-        stale = [
-            m
-            for m in masters
-            if m._version - m.versions[1] != m.model_weight._version - m.versions[0]
-        ]
+        stale = [master for master in masters if ne(*writes_since_agreed(master))]
     copy_to_model(stale)
     end_step(masters)
+    mark(optimizer, masters, stepped=True)
 
 
 @cache
 def watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
+    wrap_state_dicts()

@@ -11,9 +11,11 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from ..tensors import is_capturing, is_wrapper, unwrapped
-from ..torch_private import foreach_copy, foreach_types
+from ..stages.follow import follow
+from ..tensors import is_capturing, is_wrapper, stepped_parameters, unwrapped
+from ..torch_private import foreach_copy, foreach_types, weight_and_master_versions
 
 _GRAD: Any = Tensor.grad  # torch's own fields, which a master's properties hide
 _DATA: Any = Tensor.data
@@ -128,16 +130,26 @@ def unlink(master: Master) -> None:
     """Leave the model's parameter on its own again, and the master without a gradient."""
     weight = master.model_weight
     del by_model_weight[id(weight)]
-    set_grad_dtype(weight, weight.dtype)
+    # torch cannot unset a grad_dtype, and a fixed one would stay behind in `model.float()`. So
+    # autograd takes any, and a hook converts.
+    set_grad_dtype(weight, None)
+    trainable = weight.requires_grad
+    weight.requires_grad_().register_post_accumulate_grad_hook(_convert_gradient)
+    weight.requires_grad_(trainable)
     master.model_weight, master.removed = master.detach(), True
     by_model_weight[id(master.model_weight)] = master  # so that stepping it is still noticed
 
 
-def set_grad_dtype(parameter: Tensor, dtype: torch.dtype) -> None:
+def _convert_gradient(weight: Any) -> None:
+    if weight.grad_dtype is None and weight.grad is not None:
+        weight.grad = weight.grad.to(weight.dtype)
+
+
+def set_grad_dtype(parameter: Tensor, dtype: torch.dtype | None) -> None:
     """Make autograd convert each of the parameter's gradients to `dtype` before it adds it."""
     gradient, parameter.grad = parameter.grad, None
     parameter.grad_dtype = dtype
-    parameter.grad = None if gradient is None else gradient.to(dtype)
+    parameter.grad = None if gradient is None else gradient.to(dtype or parameter.dtype)
 
 
 def _pass_gradient_on(master: Any) -> None:
@@ -148,15 +160,32 @@ def _pass_gradient_on(master: Any) -> None:
         torch.autograd.backward(master.model_weight, gradient)
 
 
+def masters_held_by(optimizer: Optimizer) -> list[Any]:
+    if not by_model_weight:  # torch's hooks outlive the last master, and must cost nothing then
+        return []
+    return [p for p in stepped_parameters([optimizer]) if type(p) in master_types]
+
+
+def uncounted(master: Master) -> Tensor:
+    """Return the master's memory as a tensor whose writes are not passed on to the model."""
+    return cast(Tensor, _DATA.__get__(master))
+
+
 def note_versions(masters: Iterable[Master]) -> None:
     for master in masters:
-        master.versions = master.model_weight._version, master._version
+        master.versions = weight_and_master_versions(master)
+
+
+def writes_since_agreed(master: Master) -> tuple[int, int]:
+    """Return how many writes torch has counted to the model's weight, and to the master."""
+    of_weight, of_master = weight_and_master_versions(master)
+    return of_weight - master.versions[0], of_master - master.versions[1]
 
 
 def is_settled(masters: Iterable[Master]) -> bool:
-    """Whether neither the masters nor the model's weights have changed since they last agreed."""
+    """Whether nothing is known to have been written since masters and weights last agreed."""
     for master in masters:
-        versions = master.model_weight._version, master._version
+        versions = weight_and_master_versions(master)
         if master.versions != versions or master.stepping or master.unused or master.owes_model:
             return False
     return True
@@ -189,7 +218,7 @@ def _agreement(master: Tensor, weight: Tensor) -> Tensor:
 
 @torch.no_grad()
 def reconcile(masters: Sequence[Master], *, use: bool = False, loading: bool = False) -> None:
-    """Copy whichever of a master and the model's weight was written to the other.
+    """Copy whichever of a master and the model's weight torch saw a write to, to the other.
 
     Args:
         masters: the masters to compare with their weights.
@@ -201,8 +230,7 @@ def reconcile(masters: Sequence[Master], *, use: bool = False, loading: bool = F
     ahead, behind = [], []
     for master in masters:
         weight = master.model_weight
-        model_written = weight._version != master.versions[0]
-        master_written = master._version != master.versions[1]
+        model_written, master_written = writes_since_agreed(master)
         if not model_written and (master_written or master.stepping or master.owes_model):
             ahead.append(master)
         elif model_written or master.unused:
@@ -215,9 +243,7 @@ def reconcile(masters: Sequence[Master], *, use: bool = False, loading: bool = F
                     "Write to one of them only, or call MasterGrads.refresh() between the writes"
                 )
     copy_to_model(ahead)
-    for master in behind:  # where the two still agree, the master has more digits
-        values, weight = unwrapped([master, master.model_weight])
-        values.copy_(torch.where(_agreement(values, weight), values, weight))
+    follow(behind, [master.model_weight for master in behind])
     end_step(masters)
     recorded = is_capturing()  # then the copies above have not run, so they stay due
     for master in ahead:
@@ -229,8 +255,14 @@ def reconcile(masters: Sequence[Master], *, use: bool = False, loading: bool = F
             master.unused = False
 
 
+def follow_model(masters: Sequence[Master], *, use: bool = False) -> None:
+    """Reconcile, and then compare values, since torch counts no write through `.data`."""
+    reconcile(masters, use=use)
+    follow(masters, [master.model_weight for master in masters])
+
+
 @torch.no_grad()
-def follow_conversion(master: Master, gradient: Tensor | None, old_dtype: torch.dtype) -> None:
+def follow_conversion(master: Master, gradient: Tensor | None, old_weight: Tensor) -> None:
     """After `Module.to`, take the weight's device and layout, and put its gradient back."""
     weight = master.model_weight
 
@@ -245,6 +277,7 @@ def follow_conversion(master: Master, gradient: Tensor | None, old_dtype: torch.
         master.data = moved
     weight.grad_dtype = torch.float32  # a conversion that swaps tensors forgets it
     weight.grad = None if gradient is None else like_weight(gradient)
-    if weight.dtype != old_dtype:
+    if weight.dtype != old_weight.dtype:
+        follow([master], [old_weight])
         copy_to_model([master])
     note_versions([master])

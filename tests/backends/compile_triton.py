@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 from gradnorm import triton_kernels as kernels
 
 TYPES = {"rows": "*i64", "count": "i32", "chunks": "i32", "p_bits": "i64", "out": "*i64"}
-TYPES |= {"rounded": "*fp32", "limit": "i64", "tallies": "*i64"}
+TYPES |= {"rounded": "*fp32", "limit": "i64", "tallies": "*i64", "masters": "*i64"}
 TYPES |= {"skipped": "*u8", "lr": "*fp32"}
 TYPES |= dict.fromkeys("beta1 gain1 beta2 eps log_beta1 log_beta2 weight_decay".split(), "i64")
 OF_WORDS = [kernels.pack_kernel, kernels.unpack_kernel, kernels.decide_kernel]
@@ -22,6 +22,7 @@ VARIANTS = [
     (kernels.statistics_kernel, {"ORDER": 2}),
     (kernels.finish_kernel, {"ORDER": 2}),
     *((kernels.apply_kernel, {"ACTION": action}) for action in range(4)),
+    (kernels.follow_kernel, {}),
     (kernels.fingerprint_kernel, {}),
     (kernels.advance_kernel, {}),
     (kernels.advance_kernel, {"factors": None, "skipped": None}),

@@ -17,6 +17,7 @@ from gradnorm.distributed import wire as wires
 from gradnorm.optim.state import dtypes_of
 from gradnorm.stages.apply import apply
 from gradnorm.stages.fingerprint import fingerprints
+from gradnorm.stages.follow import follow
 from gradnorm.stages.gather import gather, place_on
 from gradnorm.stages.measure import measure
 from gradnorm.stages.statistics import measure_with_statistics
@@ -62,8 +63,13 @@ for hosts, tensors, orders in (
         apply(gathered, Write(*write))
     assert gradnorm.get_total_norm(tensors, "inf", backend=backend) == 2**-9
 
-# Without an Optimizer, whose import of torch.compile is slow under a sanitizer.
 os.environ["GRADNORM_BACKEND"] = backend
+narrow = [edge for edge in edges if edge[0].itemsize == 2] + [(row.half(), 0) for row in many]
+masters = [placed(torch.zeros(len(tensor)), offset) for tensor, offset in narrow]
+follow(masters, [placed(*edge) for edge in narrow])
+assert all(torch.equal(master.cpu(), each.float()) for master, (each, _) in zip(masters, narrow))
+
+# Without an Optimizer, whose import of torch.compile is slow under a sanitizer.
 for precision in "nearest", "stochastic", "fp32_weights", "fp32":
     cases = [edge for edge in edges if edge[0].dtype is torch.bfloat16]
     cases += [(oracle.randn(24, torch.bfloat16), 0)]  # whole packs, on a GPU

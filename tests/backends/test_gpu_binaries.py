@@ -35,6 +35,7 @@ def assert_lean(cubin, kernels):
 @pytest.mark.nvcc
 def test_cuda(capability, tmp_path):
     files = {"measure": 3, "statistics": 2, "apply": 2, "fingerprint": 2, "update": 6, "decide": 3}
+    files |= {"follow": 2}
     for name, kernels in files.items():
         source, cubin = HERE.parents[1] / f"csrc/cuda/{name}.cu", tmp_path / f"{name}.cubin"
         flags = ["-std=c++20", "-O3", "-cubin", "-Werror=all-warnings", f"-arch=sm_{capability}"]
@@ -47,6 +48,6 @@ def test_triton(capability, tmp_path):
         [sys.executable, HERE / "compile_triton.py", str(capability), tmp_path],
     )
     cubins = list(tmp_path.glob("*.cubin"))
-    assert len(cubins) == 17
+    assert len(cubins) == 18
     for cubin in cubins:
         assert_lean(cubin, 1)

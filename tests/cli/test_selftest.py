@@ -45,6 +45,7 @@ def test_a_norm_that_is_slightly_off(command, monkeypatch):
         ("apply", "Clipper with a skip"),
         ("update", "AdamW with a skip"),
         ("fingerprint", "fingerprints"),
+        ("follow", "masters"),
     ],
 )
 def test_a_kernel_that_does_nothing(command, monkeypatch, kernel, row):

@@ -14,8 +14,7 @@ from torch import nn, optim
 from torch.optim.optimizer import _default_to_fused_or_foreach
 
 from gradnorm import Clipper, MasterGrads
-from gradnorm.master import masters_of
-from gradnorm.master.grads import model_weights
+from gradnorm.master.grads import masters_of, model_weights
 
 CLIPPED = pytest.approx([-0.6, -0.8], 1e-6)
 
@@ -314,7 +313,7 @@ with pytest.raises(RuntimeError, match="removed"):
     optimizer.step()
 del masters, optimizer
 gc.collect()
-gradnorm.master.steps.stepped_parameters = None
+gradnorm.master.steps.stepped_parameters = gradnorm.master.weight.stepped_parameters = None
 torch.optim.SGD([torch.ones(1)]).step()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
@@ -406,19 +405,21 @@ def test_everything_that_the_first_release_pickled_together():
 
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
-def test_the_transformers_trainer_resumes_to_the_same_bits(tmp_path):
+@pytest.mark.parametrize("with_hooks", [False, True])  # as the manual of 7e7bfa5 had it
+def test_the_transformers_trainer_resumes_to_the_same_bits(tmp_path, with_hooks):
     def trained(checkpoint=None):
         trainer = pytest.importorskip("transformers_runs").trainer(
             tmp_path, save_strategy="steps", save_steps=5
         )
         masters = MasterGrads(trainer.model.bfloat16())
         trainer.optimizer = optimizer = optim.AdamW(masters.parameters(), 1e-2)
-        optimizer.register_state_dict_post_hook(
-            lambda _, state: state.update(masters=masters.state_dict())
-        )
-        optimizer.register_load_state_dict_pre_hook(
-            lambda _, state: masters.load_state_dict(state.pop("masters"))
-        )
+        if with_hooks:
+            optimizer.register_state_dict_post_hook(
+                lambda _, state: state.update(masters=masters.state_dict())
+            )
+            optimizer.register_load_state_dict_pre_hook(
+                lambda _, state: masters.load_state_dict(state.pop("masters"))
+            )
         trainer.train(checkpoint)
         return [*masters.parameters(), *trainer.model.parameters()]
 
