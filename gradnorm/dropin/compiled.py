@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..distributed.shards import has_dtensor
 from ..distributed.topology import Group, process_group
-from . import ops
+from . import ops, partial
 
 
 def _listed(items: Any) -> list[Tensor]:
@@ -43,8 +44,8 @@ def clip_norm(
     max_norm: Any = math.inf,
     norm_type: Any,
     error_if_nonfinite: bool,
-    group: Group,
-    backend: str | None,
+    group: Group = None,
+    backend: str | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     ranks = process_group(group)
@@ -71,3 +72,23 @@ def clip_with_norm(given: Any, *, max_norm: Any, total_norm: Any, backend: str |
 
 def clip_value(given: Any, *, clip_value: Any, backend: str | None) -> None:
     ops.clamp_op(_gradients(given), layout="", backend=backend, **_operands(limit=clip_value))
+
+
+class Observed:
+    """The path under a user's mode, which may record what it sees and replay it."""
+
+    clip_with_norm, clip_value = staticmethod(clip_with_norm), staticmethod(clip_value)
+
+    @staticmethod
+    def clip_norm(items: Any, **settings: Any) -> Tensor:
+        """A mode cannot see inside an op, so a call across ranks runs in the open first.
+
+        The op follows, for the mode to record. It does its work only when it is replayed.
+        """
+        is_across_ranks = settings.get("group") is not None or has_dtensor(items)
+        norm = partial.clip_norm(items, **settings) if is_across_ranks else None
+        token = ops.known_norm.set(norm)
+        try:
+            return clip_norm(items, **settings)
+        finally:
+            ops.known_norm.reset(token)

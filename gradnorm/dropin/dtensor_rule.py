@@ -8,18 +8,19 @@ from torch.distributed.tensor import DTensor
 
 from ..distributed.shards import find_shards
 from ..tensors import unwrapped
+from ..torch_private import ranks_of_mesh, spec_of
 from . import ops, partial
 
 
 def _real_spec(tensor: Any) -> Any:
     """While torch traces, a stand-in for the mesh may be in its place, which prints its address."""
-    spec = getattr(tensor, "_spec", None)
+    spec = spec_of(tensor) if isinstance(tensor, DTensor) else None
     return spec and replace(spec, mesh=getattr(spec.mesh, "real_obj", spec.mesh))
 
 
 def _spelled_out(spec: Any) -> tuple[Any, ...]:
     """The same in every run and on every rank, since they share the compiler's cache of graphs."""
-    return spec.mesh, hash(spec.mesh._flatten_rank_map), spec.placements, *spec.shape
+    return spec.mesh, hash(ranks_of_mesh(spec.mesh)), spec.placements, *spec.shape
 
 
 def _on_local_tensors(_: type, op: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> Any:

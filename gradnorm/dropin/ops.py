@@ -20,7 +20,7 @@ from ..torch_private import ORDERED_EFFECT, Missing, group_named
 from . import eager
 
 specs_by_layout: dict[str, list[Any]] = {}  # filled during tracing, by dtensor_rule.py
-# The result of a call that has already run, while observed.py shows it to a mode as an op.
+# The result of a call that has already run, while compiled.Observed shows it to a mode as an op.
 known_norm: ContextVar[Tensor | None] = ContextVar("known_norm", default=None)
 
 # Inductor runs such an op between its CUDA graphs. Inside one, the op could not read a number on

@@ -13,7 +13,7 @@ from ..tensors import dtensor_type, unwrapped
 from . import eager
 from .eager import clip_value
 
-__all__ = ["clip_norm", "clip_value", "clip_with_norm", "reduced"]
+__all__ = ["clip_norm", "clip_value", "clip_with_norm", "is_partial", "reduced"]
 
 
 def _is_nonlinear(placement: Any) -> bool:
@@ -38,6 +38,10 @@ def _placements(tensors: Sequence[Any]) -> list[Any]:
     return [each for t in tensors if type(t) is dtensor_type() for each in t.placements]
 
 
+def is_partial(tensor: Any) -> bool:
+    return any([placement.is_partial() for placement in _placements([tensor])])
+
+
 def _any_nonlinear(tensors: Sequence[Any]) -> bool:
     return any(map(_is_nonlinear, _placements(tensors)))
 
@@ -52,7 +56,7 @@ def clip_norm(items: Sequence[Any], *, of_parameters: bool = True, **settings: A
     max_norm = settings.pop("max_norm", None)
     norm = eager.clip_norm(list(map(reduced, tensors)), of_parameters=False, **settings)
     if of_parameters:
-        _scale_parts(tensors, max_norm=max_norm, total_norm=norm, backend=settings["backend"])
+        _scale_parts(tensors, max_norm=max_norm, total_norm=norm, backend=settings.get("backend"))
     return norm
 
 

@@ -1,24 +1,25 @@
-"""Chooses how a drop-in call runs. Each path is a module with the functions of eager.py."""
+"""Chooses how a drop-in call runs. Each path has the functions of eager.py."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .. import arguments, tracing
-from ..backends import chosen_backend
+from ..backends import available_backends, chosen_backend
 from ..distributed.topology import Group
-from ..tensors import dtensor_type
-from ..torch_private import FakeTensor, is_fake
+from ..tensors import device_of, dtensor_type
+from ..torch_private import FakeTensor, is_fake, local_tensor_of
 from ..tracing import is_watched
-from . import compiled, eager, observed, partial, stock
+from . import compiled, eager, partial, stock
 
 PLAIN = frozenset({Tensor, nn.Parameter})
 
 
 def choose_path(given: Any, name: str, group: Group, backend: str | None) -> tuple[Any, Any]:
-    """The path, and what to pass to it: a generator has been read by then.
+    """Return the path, and what to pass to it: a generator has been read by then.
 
     The common call is told by its first item alone, since the host's time counts.
     """
@@ -53,4 +54,37 @@ def _watched_path(items: Sequence[Any], group: Group) -> Any:
         return stock
     if tracing.is_only_faked() and not all(item is None or is_fake(item) for item in items):
         raise RuntimeError("real tensors cannot be clipped or measured under a FakeTensorMode")
-    return compiled if tracing.is_traced() else observed
+    return compiled if tracing.is_traced() else compiled.Observed
+
+
+def installed_path(items: list[Any], of_parameters: bool, limit: Any = 0.0) -> Any:
+    """Return the path for a call of torch's own function, or None if that should run it."""
+    if not (watched := is_watched()) and items:
+        kind = type(first := items[0])
+        if kind not in PLAIN and kind is dtensor_type():
+            kind = type(first := local_tensor_of(first))
+        if (kind in PLAIN or (of_parameters and issubclass(kind, nn.Parameter))) and (
+            first.is_cpu or (first.is_cuda and _has_kernels(first.get_device()))
+        ):
+            return eager
+    if watched and (tracing.is_exporting() or tracing.is_transformed()):
+        return None
+    if not is_compiling() and tracing.is_traced():
+        return None  # a trace may be saved, and run where there is no gradnorm
+    is_bad_limit = isinstance(limit, (int, float)) and not limit >= 0
+    if is_bad_limit or not all(isinstance(item, Tensor) for item in items):
+        return None
+    tensors = [p.grad for p in items if p.grad is not None] if of_parameters else items
+    return choose_path(items, "", None, None)[0] if all(map(_is_ordinary, tensors)) else None
+
+
+@cache
+def _has_kernels(gpu: int) -> bool:
+    return available_backends(device_of(gpu)) != ["torch"]
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    if type(tensor) not in (*PLAIN, dtensor_type()) or partial.is_partial(tensor):
+        return False
+    has_kernels = tensor.is_cuda and (is_compiling() or _has_kernels(tensor.get_device()))
+    return (tensor.is_cpu or has_kernels) and not tensor.is_nested

@@ -46,8 +46,8 @@ def clip_norm(
     max_norm: Any = math.inf,
     norm_type: Any,
     error_if_nonfinite: bool,
-    group: None,
-    backend: str | None,
+    group: None = None,
+    backend: str | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     items = _with_gradients(given) if of_parameters else _listed(given)
