@@ -1,6 +1,5 @@
 """A history on disk: a file of torch.save that holds tensors, strings and numbers alone."""
 
-import fcntl
 import io
 import os
 import time
@@ -20,6 +19,7 @@ FORMAT, VERSION = "gradnorm.History", 1  # a field that may be left out needs no
 _BY_STEP = dict.fromkeys(("total_norm", "max_norm", "coefficient", "loss_scale"), torch.float32)
 _BY_STEP |= {"steps": torch.int64, "skipped": torch.bool}
 _PARTIAL = ".{}.partial"
+_ABANDONED_AFTER = 3600  # seconds without a write, which no living writer takes
 
 
 def name_for(step: int | str) -> str:
@@ -28,31 +28,35 @@ def name_for(step: int | str) -> str:
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """Remove what killed writers have left. A living one locks its file before it writes."""
+    """Remove what killed writers have left."""
     for path in folder.glob(_PARTIAL.format("[0-9a-f]" * 32)):
-        with suppress(OSError), open(path, "rb+") as file:
-            if (status := path.stat()).st_size or status.st_mtime < time.time() - 60:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with suppress(OSError):
+            if path.stat().st_mtime < time.time() - _ABANDONED_AFTER:
                 path.unlink()
 
 
-def write_atomically(path: Path, data: bytes | memoryview) -> None:
-    """Readers see the old file or the whole new one. Links and pipes are written through."""
+def write_atomically(path: Path, data: bytes | memoryview, source: Path | None = None) -> None:
+    """Readers see the old file or the whole new one. Links and pipes are written through.
+
+    The new file's mode is no wider than that of the old one, or of the `source` of its data.
+    """
     if path.exists() and not path.is_file():
         path.write_bytes(data)
         return
     path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(path.parent)
+    mode = 0o666
+    for other in path, source:
+        if other and other.exists():
+            mode &= other.stat().st_mode
     partial = path.with_name(_PARTIAL.format(uuid.uuid4().hex))
     try:
-        with open(partial, "wb") as file:
-            with suppress(OSError):  # without locks, nobody takes the file for abandoned either
-                fcntl.flock(file, fcntl.LOCK_EX)
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-            os.replace(partial, path)
+        os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -1,7 +1,6 @@
 """The history's file, and `gradnorm report`. in_browser.py opens the page."""
 
 import errno
-import fcntl
 import math
 import os
 import subprocess
@@ -127,6 +126,33 @@ def test_the_page_never_replaces_the_history(report, path):
     assert files.load(path)
 
 
+@pytest.mark.parametrize("text", ["my notes", "<html>\n<title>gradnorm: my notes</title>\n"])
+@pytest.mark.parametrize("how", ["by default", "by name", "through a link"])
+def test_someones_own_page_is_left_alone(report, path, text, how):
+    (own := path.with_suffix(".html")).write_text(text)
+    (link := path.with_name("link.html")).symlink_to(own)
+    option = {"by name": ["-o", own], "through a link": ["-o", link]}.get(how, [])
+    code, out, error = report(path, *option)
+    assert (code, own.read_text()) == (1, text) and "step 70" in out and "did not draw" in error
+
+
+@pytest.fixture
+def usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
+
+
+def test_a_page_is_redrawn_and_no_file_gets_a_wider_mode(report, path, usual_umask):
+    page = path.with_suffix(".html")
+    path.chmod(0o640)
+    assert report(path)[0] == 0 and page.stat().st_mode & 0o777 == 0o640
+    files.save(history_of(sound_norms()), path)
+    page.chmod(0o604)
+    assert report(path)[0] == 0 and "No trouble found" in page.read_text("utf-8")
+    assert [each.stat().st_mode & 0o777 for each in (path, page)] == [0o640, 0o600]
+
+
 def test_a_file_that_was_zipped_again(history, path):
     with zipfile.ZipFile(path) as old:
         records = {name: old.read(name) for name in old.namelist()}
@@ -168,7 +194,6 @@ def test_a_reader_that_has_left_does_not_cost_the_page(path):
 def test_what_a_killed_writer_left_is_tidied(history, tmp_path):
     dead, alive = (tmp_path / f".{digit * 32}.partial" for digit in "01")
     dead.write_bytes(b"half"), alive.write_bytes(b"half")
-    with open(alive, "rb+") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        files.save(history, tmp_path / "history.pt")
+    os.utime(dead, (0, 0))
+    files.save(history, tmp_path / "history.pt")
     assert alive.exists() and not dead.exists()
