@@ -130,6 +130,7 @@ parameter_dict_of = _getter("_parameters", _FEATURE)
 # These are mapped over thousands of DTensors in each step, so they stay C calls.
 local_tensor_of = attrgetter("_local_tensor")
 spec_of = attrgetter("_spec")
+ranks_of_mesh = attrgetter("_flatten_rank_map")
 mesh_placements_and_shape_in = attrgetter("mesh", "placements", "tensor_meta.shape")  # a spec
 
 _FEATURE = "MasterGrads"
@@ -139,12 +140,28 @@ weight_and_master_versions = attrgetter("model_weight._version", "_version")  # 
 CONVERT = "_apply"  # the method of a module behind `to`, `float` and the like
 
 
+def retype_parameter_dict(module: Any, kind: type) -> None:
+    vars(module)["_parameters"] = kind(vars(module)["_parameters"])
+
+
 def is_fsdp2_module(module: Any) -> bool:
     return hasattr(module, "_get_fsdp_state")
 
 
 def is_fsdp1_wrapper(module: Any) -> bool:
     return "_fsdp_wrapped_module" in child_dict_of(module)
+
+
+def check_in_compiled_autograd(check: Callable[[Any], None]) -> None:
+    """Call `check` with each leaf that compiled autograd traces an accumulation into."""
+    tracer = find("torch._dynamo.compiled_autograd.AutogradCompilerInstance", "MasterGrads")
+    if not isinstance(tracer, Missing) and (accumulate := getattr(tracer, "accumulate_grad", None)):
+
+        def accumulate_grad(self: Any, leaf: Any, *args: Any, **kwargs: Any) -> Any:
+            check(leaf)
+            return accumulate(self, leaf, *args, **kwargs)
+
+        tracer.accumulate_grad = torch.compiler.disable(accumulate_grad)
 
 
 def read_before_compiled_code(owner: Any) -> None:

@@ -1,5 +1,6 @@
 """Brings a module's weights up to date before it runs, is saved, is copied or is converted."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..torch_private import CONVERT, active_ddp, read_before_compiled_code
+from ..torch_private import CONVERT, active_ddp, read_before_compiled_code, retype_parameter_dict
 from .steps import watch_optimizers
 from .weight import Master, by_model_weight, follow_conversion, is_settled, reconcile
 
@@ -35,12 +36,16 @@ class ModuleHooks:
         attributes = {CONVERT: None, **vars(module)} | {CONVERT: self.convert}
         vars(module).clear()
         vars(module).update(attributes)
+        # torch.compile would reuse the code of a like module that has no hooks. Its guards overlook
+        # hooks, but do see the type of this dict.
+        retype_parameter_dict(module, OrderedDict)
 
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
         if vars(self.module).get(CONVERT) == self.convert:
             del vars(self.module)[CONVERT]
+            retype_parameter_dict(self.module, dict)
 
     def __getstate__(self) -> dict[str, Any]:
         self.catch_up()

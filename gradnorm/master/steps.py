@@ -6,6 +6,7 @@ from operator import ne
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -13,6 +14,7 @@ from torch.optim.optimizer import (
 )
 
 from ..tensors import stepped_parameters
+from ..torch_private import check_in_compiled_autograd
 from .optimizer_state import mark, unmark, wrap_state_dicts
 from .weight import (
     begin_step,
@@ -96,8 +98,17 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
     mark(optimizer, masters, stepped=True)
 
 
+def _refuse_compiled_autograd(leaf: Tensor) -> None:
+    if by_model_weight and leaf.dtype.itemsize == 2 and leaf.grad_dtype is torch.float32:
+        raise RuntimeError(
+            "compiled autograd cannot give a half-precision parameter the fp32 gradient of "
+            "MasterGrads; turn compiled autograd off, and compile the model alone"
+        )
+
+
 @cache
 def watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
     wrap_state_dicts()
+    check_in_compiled_autograd(_refuse_compiled_autograd)

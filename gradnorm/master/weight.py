@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from ..stages.follow import follow
 from ..tensors import is_capturing, is_wrapper, stepped_parameters, unwrapped
@@ -21,6 +22,7 @@ _GRAD: Any = Tensor.grad  # torch's own fields, which a master's properties hide
 _DATA: Any = Tensor.data
 # By the id of the model's parameter, which lives at least as long as its master.
 by_model_weight: "WeakValueDictionary[int, Master]" = WeakValueDictionary()
+_conversions: dict[int, RemovableHandle] = {}  # the hooks that `unlink` leaves, by the same ids
 
 
 def _set_grad(master: Any, gradient: Tensor | None) -> None:
@@ -118,6 +120,8 @@ def link(model_weight: Tensor, values: Tensor) -> Master:
     master.model_weight, master.unused = model_weight, True
     master.stepping = master.removed = master.owes_model = False
     note_versions([master])
+    if handle := _conversions.pop(id(model_weight), None):
+        handle.remove()
     set_grad_dtype(model_weight, torch.float32)
     by_model_weight[id(model_weight)] = master
     return cast(Master, master)
@@ -134,14 +138,15 @@ def unlink(master: Master) -> None:
     # autograd takes any, and a hook converts.
     set_grad_dtype(weight, None)
     trainable = weight.requires_grad
-    weight.requires_grad_().register_post_accumulate_grad_hook(_convert_gradient)
+    handle = weight.requires_grad_().register_post_accumulate_grad_hook(_convert_gradient)
+    _conversions[id(weight)] = handle
     weight.requires_grad_(trainable)
     master.model_weight, master.removed = master.detach(), True
     by_model_weight[id(master.model_weight)] = master  # so that stepping it is still noticed
 
 
 def _convert_gradient(weight: Any) -> None:
-    if weight.grad_dtype is None and weight.grad is not None:
+    if weight.grad is not None:
         weight.grad = weight.grad.to(weight.dtype)
 
 

@@ -80,6 +80,15 @@ def test_buckets_leave_during_backward_and_not_under_no_sync(ranks):
     assert (early, len(seen)) == ([0, 3], 4)
 
 
+@on(2, nccl=False)
+def test_ddp_may_wrap_a_model_with_masters_and_then_be_compiled(ranks):
+    torch.compiler.reset()
+    MasterGrads(model := nn.Sequential(nn.Linear(1, 1, bias=False)).bfloat16())
+    compiled = torch.compile(DistributedDataParallel(model), backend="eager")
+    compiled(torch.tensor([512.0**ranks.rank]).bfloat16()).backward()
+    assert model[0].weight.grad.item() == 256.5
+
+
 @on(2)
 def test_tensor_parallel_parameters(ranks):
     model = nn.Linear(4, 8).to(ranks.device, torch.bfloat16)

@@ -99,6 +99,27 @@ def test_a_write_to_a_master_reaches_the_compiled_model(place, how):
     assert len(graphs) <= 1
 
 
+def test_code_that_was_compiled_without_masters_is_not_reused(place):
+    torch.compiler.reset()
+    model = nn.Linear(2, 1, bias=False).to(place, torch.bfloat16)
+    (compiled := torch.compile(model, backend="eager"))(x := model.weight.new_ones(2))
+    next(MasterGrads(model).parameters()).data.fill_(3)
+    assert compiled(x) == 6
+
+
+def test_compiled_autograd_is_refused_until_the_masters_are_removed(place):
+    torch.compiler.reset()
+    run = Run(place)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        backward = torch.compile(lambda: run.model(run.x).backward(), backend="eager")
+        with pytest.raises(RuntimeError, match=r"compiled autograd .* MasterGrads"):
+            backward()
+        assert run.master.grad is None
+        run.masters.remove()
+        backward()
+    assert run.model.weight.grad.tolist() == [[1, 1]]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_after_remove_the_gradients_have_whatever_dtype_the_model_has(place, dtype):
     (run := Run(place)).masters.remove()
@@ -107,3 +128,6 @@ def test_after_remove_the_gradients_have_whatever_dtype_the_model_has(place, dty
         (weight * torch.ones(2, device=place)).sum().backward()  # a product in fp32
     assert weight.grad.dtype is dtype
     assert weight.grad.tolist() == [[256 if dtype is torch.bfloat16 else 300] * 2]
+    MasterGrads(run.model.bfloat16())
+    run.model(run.x).backward()
+    assert weight.grad.dtype is torch.float32
