@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 import gradnorm
-from gradnorm.clipper.ring import Ring
 from gradnorm.diagnose import files
 from gradnorm.diagnose.explain import explain
 from gradnorm.diagnose.history import History
 from gradnorm.stages.gather import gather
 from gradnorm.stages.measure import measure
 from gradnorm.stages.statistics import measure_with_statistics
+from gradnorm.stepping.ring import Ring
 
 from .timing import Call, plain, race
 from .workloads import DTYPES, MODELS, Gradients, size_of

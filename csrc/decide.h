@@ -13,14 +13,14 @@ struct Counters {
   int64_t skips, skips_in_a_row, steps, heavy_in_a_row;
 };
 
-// A step is heavy if an adaptive threshold leaves less than this share of its gradients.
+// A step is heavy if a learnt threshold leaves less than this share of its gradients.
 constexpr double kHeavyCoefficient = 0.25;
 
 // A row of the history is each name's norm, and then these.
 enum HistoryColumn { kTotal, kLimit, kCoefficient, kLossScale, kSkipped, kHistoryColumns };
 
 // What stays the same from step to step. It lives in the device's memory.
-struct DecidePlan {
+struct DecideTables {
   Wire wire;
   int64_t slots, groups;
   const int32_t* slot_of_name;  // -1 for a name of another rank
@@ -49,7 +49,7 @@ struct Thresholds {
 enum Phase : int64_t { kPrepare = 1, kConclude = 2 };  // a policy's rule runs between the two
 
 struct DecideArguments {
-  const DecidePlan* plan;
+  const DecideTables* tables;
   int64_t phases;
   double* figures;  // unscaled norms: the total, each group's and each name's
   Scalar loss_scale;
@@ -66,6 +66,8 @@ struct DecideArguments {
   const double* coefficients;  // null, or negative, for min(limit / (norm + 1e-6), 1)
   const bool* skip;
   const uint8_t* next_state;
+  const double* caps;  // the thresholds that the user has given to the policy
+  int64_t cap_count;
   int64_t unscale;  // whether the factors take the loss scale off
   void* report;     // the total, then each threshold, then each coefficient
   int64_t report_fp64;
@@ -99,27 +101,27 @@ GRADNORM_DEVICE double group_norm(const double* norms, const int32_t* members, i
 
 // `in.total` and `in.norms` may be the very memory of `in.figures`.
 template <class Threads>
-GRADNORM_DEVICE void prepare(const DecideArguments& in, const DecidePlan& plan, Threads threads) {
-  const Wire& wire = plan.wire;
+GRADNORM_DEVICE void prepare(const DecideArguments& in, const DecideTables& tables, Threads threads) {
+  const Wire& wire = tables.wire;
   const double scale = checked_scale(in.loss_scale);
   if (threads.index() == 0) {
     if (in.buffer) threads.stop_unless(status_of(in.buffer) == Status::ok);
     in.figures[0] = (in.buffer ? joined_total(wire, in.buffer) : *in.total) / scale;
   }
   if (in.buffer && !wire.per_name) return;
-  double* const norms = in.figures + 1 + plan.groups;
+  double* const norms = in.figures + 1 + tables.groups;
   const double divisor = scale == scale ? scale : 1;  // a bad scale is no parameter's fault
   for (int64_t name = threads.index(); name < wire.names; name += Threads::kCount) {
-    const int32_t slot = plan.slot_of_name[name];
+    const int32_t slot = tables.slot_of_name[name];
     const double norm = in.buffer  ? joined_norm(wire, in.buffer, name)
                         : slot < 0 ? -0.0
                                    : in.norms[slot];
     norms[name] = norm / divisor;
   }
   threads.sync();
-  for (int64_t group = 0; group < plan.groups; ++group) {
-    const int first = plan.group_starts[group], count = plan.group_starts[group + 1] - first;
-    const double norm = group_norm(norms, plan.members + first, count, wire.p, threads);
+  for (int64_t group = 0; group < tables.groups; ++group) {
+    const int first = tables.group_starts[group], count = tables.group_starts[group + 1] - first;
+    const double norm = group_norm(norms, tables.members + first, count, wire.p, threads);
     if (threads.index() == 0) in.figures[1 + group] = norm;
   }
 }
@@ -138,6 +140,13 @@ GRADNORM_DEVICE double coefficient_of(const DecideArguments& in, int64_t index) 
   return Write{Action::clip, norm, limit}.operand(0);
 }
 
+// Whether a threshold is the user's own, and not one that the policy has learnt.
+GRADNORM_DEVICE bool is_users(const DecideArguments& in, double limit) {
+  bool found = in.phases & kPrepare;  // no rule has run between the phases
+  for (int64_t at = 0; at < in.cap_count; ++at) found |= in.caps[at] == limit;
+  return found;
+}
+
 GRADNORM_DEVICE void store_in_report(const DecideArguments& in, int64_t at, double value) {
   if (in.report_fp64) {
     static_cast<double*>(in.report)[at] = value;
@@ -147,18 +156,19 @@ GRADNORM_DEVICE void store_in_report(const DecideArguments& in, int64_t at, doub
 }
 
 template <class Threads>
-GRADNORM_DEVICE void conclude(const DecideArguments& in, const DecidePlan& plan, Threads threads) {
+GRADNORM_DEVICE void conclude(const DecideArguments& in, const DecideTables& tables, Threads threads) {
   const Thresholds& thresholds = *in.thresholds;
   const double total = in.figures[0];
   const bool nonfinite = !is_finite(in.report_fp64 ? total : double(float(total)));
-  Counters counters = *plan.counters;
+  Counters counters = *tables.counters;
 
   double invalid = 0, heavy = 0, least_limit = INFINITY, least_coefficient = INFINITY;
   for (int64_t i = threads.index(); i < thresholds.count; i += Threads::kCount) {
     const double coefficient = coefficient_of(in, i), limit = in.limit.read(i * in.limit_stride);
-    invalid += coefficient != coefficient;  // from a bad threshold or coefficient on the device
+    // A bad threshold or coefficient on the device cannot be refused without a sync.
+    invalid += coefficient != coefficient || (limit == 0 && is_users(in, limit));
     heavy += thresholds.adaptive[i] && in.figures[thresholds.first_norm + i] > 0 &&
-             coefficient < kHeavyCoefficient;
+             coefficient < kHeavyCoefficient && !is_users(in, limit);
     least_limit = fmin(least_limit, limit);
     least_coefficient = fmin(least_coefficient, coefficient);
   }
@@ -166,56 +176,61 @@ GRADNORM_DEVICE void conclude(const DecideArguments& in, const DecidePlan& plan,
   least_limit = -threads.max(-least_limit), least_coefficient = -threads.max(-least_coefficient);
   const bool skipped = nonfinite || invalid != 0 || (in.skip && *in.skip);
 
-  // A skipped step gets the factor 1, so that apply writes nothing.
-  const double if_skipped = nonfinite && plan.on_nonfinite == OnNonfinite::poison ? NAN : 1;
+  // A skipped spike is clipped like any step. NaN and inf get the factor 1, which writes nothing.
+  const bool poisons = nonfinite && tables.on_nonfinite == OnNonfinite::poison;
+  const bool clips = is_finite(total) && invalid == 0 && !poisons;
+  const double unclipped = poisons ? NAN : 1;
   for (int64_t i = threads.index(); i < thresholds.count; i += Threads::kCount) {
     store_in_report(in, 1 + i, in.limit.read(i * in.limit_stride));
-    store_in_report(in, 1 + thresholds.count + i, skipped ? if_skipped : coefficient_of(in, i));
+    store_in_report(in, 1 + thresholds.count + i, clips ? coefficient_of(in, i) : unclipped);
   }
   const double scale = checked_scale(in.loss_scale);
   const int32_t* const index_of_slot = thresholds.index_of_slot;
-  for (int64_t slot = threads.index(); slot < (index_of_slot ? plan.slots : 1);
+  for (int64_t slot = threads.index(); slot < (index_of_slot ? tables.slots : 1);
        slot += Threads::kCount) {
-    const double coefficient = coefficient_of(in, index_of_slot ? index_of_slot[slot] : 0);
-    plan.factors[slot] = skipped ? if_skipped : in.unscale ? coefficient / scale : coefficient;
+    const double coefficient =
+        clips ? coefficient_of(in, index_of_slot ? index_of_slot[slot] : 0) : unclipped;
+    // A norm that overflows only once it is unscaled must not make the gradients overflow.
+    const bool unscales = in.unscale && (!nonfinite || coefficient < 1);
+    tables.factors[slot] = unscales ? coefficient / scale : coefficient;
   }
 
-  if (plan.history_length) {
-    const int64_t names = plan.wire.names;
+  if (tables.history_length) {
+    const int64_t names = tables.wire.names;
     float* const row =
-        plan.history + counters.steps % plan.history_length * (names + kHistoryColumns);
+        tables.history + counters.steps % tables.history_length * (names + kHistoryColumns);
     for (int64_t name = threads.index(); name < names; name += Threads::kCount) {
-      row[name] = float(in.figures[1 + plan.groups + name]);
+      row[name] = float(in.figures[1 + tables.groups + name]);
     }
     if (threads.index() == 0) {
       row[names + kTotal] = float(total);
       row[names + kLimit] = float(least_limit);
-      row[names + kCoefficient] = float(skipped ? if_skipped : least_coefficient);
+      row[names + kCoefficient] = float(clips ? least_coefficient : unclipped);
       row[names + kLossScale] = float(scale);
       row[names + kSkipped] = skipped;
     }
   }
 
   counters.steps += 1;
-  if (!nonfinite || plan.on_nonfinite != OnNonfinite::raise) {
+  if (!nonfinite || tables.on_nonfinite != OnNonfinite::raise) {
     counters.skips += skipped;
     counters.skips_in_a_row = skipped ? counters.skips_in_a_row + 1 : 0;
   }
   if (!skipped && total != 0)
     counters.heavy_in_a_row = heavy != 0 ? counters.heavy_in_a_row + 1 : 0;
-  const bool restart = plan.restart_after && counters.heavy_in_a_row >= plan.restart_after;
+  const bool restart = tables.restart_after && counters.heavy_in_a_row >= tables.restart_after;
   if (restart) counters.heavy_in_a_row = 0;
 
   threads.sync();  // all have read the counters, and a limit that may be part of the state
   // A threshold that has followed zeros could never grow again.
   if (in.next_state && !nonfinite && total != 0) {
-    const uint8_t* const next = restart ? plan.initial_state : in.next_state;
-    for (int64_t at = threads.index(); at < plan.state_bytes; at += Threads::kCount) {
-      plan.state[at] = next[at];
+    const uint8_t* const next = restart ? tables.initial_state : in.next_state;
+    for (int64_t at = threads.index(); at < tables.state_bytes; at += Threads::kCount) {
+      tables.state[at] = next[at];
     }
   }
   if (threads.index() == 0) {
-    *plan.counters = counters;
+    *tables.counters = counters;
     store_in_report(in, 0, total);
     in.flags[0] = nonfinite;
     in.flags[1] = skipped;
@@ -224,10 +239,10 @@ GRADNORM_DEVICE void conclude(const DecideArguments& in, const DecidePlan& plan,
 
 template <class Threads>
 GRADNORM_DEVICE void decide(const DecideArguments& in, Threads threads) {
-  const DecidePlan plan = *in.plan;
-  if (in.phases & kPrepare) prepare(in, plan, threads);
+  const DecideTables tables = *in.tables;
+  if (in.phases & kPrepare) prepare(in, tables, threads);
   threads.sync();
-  if (in.phases & kConclude) conclude(in, plan, threads);
+  if (in.phases & kConclude) conclude(in, tables, threads);
 }
 
 }  // namespace gradnorm

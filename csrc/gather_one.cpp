@@ -112,7 +112,7 @@ std::unique_ptr<OneTable> gather_one(const py::tuple& items, bool of_parameters,
   for (const Row& row : out->rows) sampled += row.bytes;
 
   bool fits = false;
-  if (threads == 1 || count < kLeastItems || sampled * count / kSampleItems < kLeastBytes ||
+  if (!cpu::may_use(threads) || count < kLeastItems || sampled * count / kSampleItems < kLeastBytes ||
       out->device.device_type != kDLCPU) {
     fits = walk.until(count);
   } else {

@@ -102,14 +102,19 @@ def threshold(value: Any, name: str) -> Number:
     return limit
 
 
-def live_threshold(value: Any, name: str, *, above_zero: bool = False) -> Threshold:
+def policy_threshold(value: Any, name: str) -> Number:
+    """A Clipper's threshold. Trainers take 0 for no clipping, but it would zero every gradient."""
+    if isinstance(limit := threshold(value, name), float) and limit == 0:
+        raise ValueError(f'{name} must be above 0, not {value!r}; for no clipping, pass "inf"')
+    return limit
+
+
+def live_threshold(value: Any, name: str) -> Threshold:
     """A checked number. A tensor or a schedule is kept as it is, to be read at every step."""
     if callable(value) and not isinstance(value, type):
         return value
-    checked = threshold(value, name)
-    if isinstance(value, Tensor):
-        return value
-    return positive(checked, name) if above_zero else checked
+    checked = policy_threshold(value, name)
+    return value if isinstance(value, Tensor) else checked
 
 
 def bounded(value: Any, name: str, low: float, high: float = math.inf) -> float:

@@ -144,12 +144,15 @@ class Pipeline:
         layouts = shards.layouts if shards else ()
         return Topology.of(layouts, self.group, self.replicas, with_copies=with_copies).groups
 
+    def groups_if_known(self) -> tuple["dist.ProcessGroup", ...]:
+        try:
+            return self.groups()
+        except (TypeError, ValueError):
+            return ()  # the groups themselves are at fault, so no rank can be told
+
     def join_as_failed(self, _: BaseException, *, begun: int = 0) -> None:
         """Make the ranks raise that wait in `join`, but for those of the first `begun` groups."""
-        try:
-            groups = self.groups()[begun:]
-        except (TypeError, ValueError):
-            return  # the groups themselves are at fault, so no rank can be told
+        groups = self.groups_if_known()[begun:]
         join_without_gradients(groups, self.terms(1.0), near=first_device(self.items), failed=True)
 
     def require_names_changed_everywhere(self) -> None:

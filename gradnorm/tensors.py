@@ -96,6 +96,12 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Whether its storage was resized to nothing, as FSDP1 and offloaders do."""
+    has_storage = tensor.layout is torch.strided and not is_wrapper(tensor)
+    return has_storage and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
 def is_readable(tensor: Tensor) -> bool:
     """Whether the host can read the values without waiting for a device."""
     return tensor.is_cpu and not isinstance(tensor, FakeTensor)

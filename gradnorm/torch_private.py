@@ -63,6 +63,7 @@ def require_members(owner: Any, members: Iterable[str], feature: str) -> None:
 
 _FEATURE = "writing gradients"
 increment_version = find("torch._C._increment_version", _FEATURE)
+version_of = attrgetter("_version")
 
 _FEATURE = "telling an eager call from a traced one"
 dispatch_stack_size = find("torch._C._len_torch_dispatch_stack", _FEATURE)
@@ -126,6 +127,33 @@ _FEATURE = "following a module"
 buffer_dict_of = _getter("_buffers", _FEATURE)
 child_dict_of = _getter("_modules", _FEATURE)
 parameter_dict_of = _getter("_parameters", _FEATURE)
+MODULE_MEMBERS = "_parameters", "_modules", "_buffers"  # for csrc/contents.cpp
+unsaved_buffers_of = _getter("_non_persistent_buffers_set", _FEATURE)
+forward_pre_hooks = find("torch.nn.modules.module._global_forward_pre_hooks", _FEATURE)
+
+
+def set_global_hook_test(test: Callable[[], bool]) -> Callable[[], Any]:
+    """Replace what torch.compile asks before it warns of global hooks, and return the old one."""
+    module: Any = torch.nn.modules.module
+    old, module._has_any_global_hook = module._has_any_global_hook, test
+    return old
+
+
+def at_trace_time(callback: Callable[[Any], None], module: Any) -> None:
+    """While Dynamo traces, call `callback(module)` with the real module, and record nothing."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_call_with_real_module)
+
+
+def _call_with_real_module(context: Any) -> None:
+    callback, module = (
+        context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+        for name in ("callback", "module")
+    )
+    if isinstance(real := getattr(module, "value", None), torch.nn.Module):
+        callback.get_function()(real)
+
 
 # These are mapped over thousands of DTensors in each step, so they stay C calls.
 local_tensor_of = attrgetter("_local_tensor")

@@ -1,14 +1,16 @@
 """The names under which older pickles know classes and functions that have moved or are gone.
 
-clipper/pickles.py converts what the stand-ins receive.
+storage/old_pickles.py converts what the stand-ins receive.
 """
 
 import sys
 from types import ModuleType
 
-from .clipper.pickles import Answers
 from .clipper.report import Report
-from .installation import install, uninstall
+from .model.sources import Stepped
+from .record.passes import Passes
+from .stepping.ring import Ring
+from .storage.pickles import Answers
 
 
 class Fields:
@@ -32,15 +34,22 @@ class Values(tuple[object, ...]):
 _OLD_NAMES: dict[str, dict[str, object]] = {
     # Release 1f2d543.
     "gradnorm.report": {"Report": Report, "Details": Values},
-    "gradnorm.routing": {"install": install, "uninstall": uninstall},
     "gradnorm.skips": {"Skips": Fields},
     "gradnorm.survey": {"Survey": Fields},
     # Release da86728.
     "gradnorm.clipper.clipper": {"_Answers": Answers},
     "gradnorm.clipper.counters": {"Watch": Fields},
+    "gradnorm.clipper.diagnosis": {"Diagnosis": Fields},
     "gradnorm.clipper.engine": {"Engine": Fields},
+    "gradnorm.clipper.parameters": {"Found": Values, "Parameters": Fields},
+    "gradnorm.clipper.ring": {"Ring": Ring},
+    "gradnorm.clipper.settings": {"Settings": Fields},
     "gradnorm.policies.groups": {"Grouped": Fields},
     "gradnorm.policies.state": {"FlatState": Pickled},
+    # Release 7e7bfa5.
+    "gradnorm.clipper.passes": {"Passes": Passes},
+    "gradnorm.clipper.pickles": {"Answers": Answers},
+    "gradnorm.clipper.sources": {"Source": Fields, "Stepped": Stepped},
 }
 for _name, _members in _OLD_NAMES.items():
     vars(sys.modules.setdefault(_name, ModuleType(_name))).update(_members)

@@ -110,6 +110,14 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=TARGETS)
 def target(request):
     return request.param

@@ -22,7 +22,7 @@ from .join import (
 )
 from .table import INF, only_if
 
-# The words of a DecidePlan, in order.
+# The words of a DecideTables, in order.
 P, UNITS, FIRST, STEP, NAMES, PER_NAME = (tl.constexpr(word) for word in range(6))
 SLOTS, GROUPS, SLOT_OF_NAME, GROUP_STARTS, MEMBERS = (tl.constexpr(word) for word in range(6, 11))
 ON_NONFINITE, COUNTERS, FACTORS, STATE, INITIAL = (tl.constexpr(word) for word in range(11, 16))
@@ -60,16 +60,16 @@ def group_norm(norms: tl.tensor, members: tl.tensor, count: tl.tensor, p: tl.ten
 
 @triton.jit
 def prepare(
-    plan: tl.tensor,
+    tables: tl.tensor,
     figures: tl.tensor,
     scale: tl.tensor,
     buffer: tl.tensor,
     total: tl.tensor,
     own_norms: tl.tensor,
 ) -> None:
-    p, units = real(tl.load(plan + P)), tl.load(plan + UNITS)
-    first, step = real(tl.load(plan + FIRST)), real(tl.load(plan + STEP))
-    names, groups = tl.load(plan + NAMES), tl.load(plan + GROUPS)
+    p, units = real(tl.load(tables + P)), tl.load(tables + UNITS)
+    first, step = real(tl.load(tables + FIRST)), real(tl.load(tables + STEP))
+    names, groups = tl.load(tables + NAMES), tl.load(tables + GROUPS)
     header, lanes = at(buffer, tl.float64), tl.arange(0, LANES)
     if buffer != 0:
         stop_unless_ranks_agree(header)
@@ -78,7 +78,7 @@ def prepare(
         whole = tl.load(at(total, tl.float64))
     tl.debug_barrier()  # `total` may be the very memory that is written next
     tl.store(figures, whole / scale)
-    if (buffer == 0) | (tl.load(plan + PER_NAME) != 0):
+    if (buffer == 0) | (tl.load(tables + PER_NAME) != 0):
         norms, holders = figures + 1 + groups, header + HEADER_SIZE + units + names
         for start in range(0, names, LANES):
             name = start + lanes
@@ -87,14 +87,14 @@ def prepare(
                 present = tl.load(holders + name, inside, 0.0) != 0
                 norm = decode_norms(holders + names + name * units, inside, p, units, first, step)
             else:
-                slot = tl.load(at(tl.load(plan + SLOT_OF_NAME), tl.int32) + name, inside, -1)
+                slot = tl.load(at(tl.load(tables + SLOT_OF_NAME), tl.int32) + name, inside, -1)
                 present = slot >= 0
                 norm = tl.load(at(own_norms, tl.float64) + slot, present, 0.0)
             norm /= tl.where(scale == scale, scale, 1.0)
             tl.store(norms + name, tl.where(present, norm, no_gradient()), inside)
         tl.debug_barrier()
-        starts = at(tl.load(plan + GROUP_STARTS), tl.int32)
-        members = at(tl.load(plan + MEMBERS), tl.int32)
+        starts = at(tl.load(tables + GROUP_STARTS), tl.int32)
+        members = at(tl.load(tables + MEMBERS), tl.int32)
         for group in range(0, groups):
             begin, end = tl.load(starts + group), tl.load(starts + group + 1)
             tl.store(figures + 1 + group, group_norm(norms, members + begin, end - begin, p))
@@ -129,18 +129,18 @@ def store_in_report(
 
 @triton.jit
 def store_history(
-    plan: tl.tensor,
+    tables: tl.tensor,
     figures: tl.tensor,
     limit: tl.tensor,
     coefficient: tl.tensor,
     scale: tl.tensor,
     skipped: tl.tensor,
 ) -> None:
-    length, names, lanes = tl.load(plan + LENGTH), tl.load(plan + NAMES), tl.arange(0, LANES)
+    length, names, lanes = tl.load(tables + LENGTH), tl.load(tables + NAMES), tl.arange(0, LANES)
     if length != 0:
-        steps = tl.load(at(tl.load(plan + COUNTERS), tl.int64) + 2)
-        row = at(tl.load(plan + HISTORY), tl.float32) + steps % length * (names + HISTORY_COLUMNS)
-        norms = figures + 1 + tl.load(plan + GROUPS)
+        steps = tl.load(at(tl.load(tables + COUNTERS), tl.int64) + 2)
+        row = at(tl.load(tables + HISTORY), tl.float32) + steps % length * (names + HISTORY_COLUMNS)
+        norms = figures + 1 + tl.load(tables + GROUPS)
         for start in range(0, names, LANES):
             inside = start + lanes < names
             tl.store(
@@ -155,7 +155,7 @@ def store_history(
 
 @triton.jit
 def advance(
-    plan: tl.tensor,
+    tables: tl.tensor,
     next_state: tl.tensor,
     total: tl.tensor,
     finite: tl.tensor,
@@ -163,23 +163,23 @@ def advance(
     heavy: tl.tensor,
 ) -> None:
     """Moves the counters and the policy's state on by one step."""
-    counters, lanes = at(tl.load(plan + COUNTERS), tl.int64), tl.arange(0, LANES)
+    counters, lanes = at(tl.load(tables + COUNTERS), tl.int64), tl.arange(0, LANES)
     skips, in_a_row = tl.load(counters), tl.load(counters + 1)
     steps, heavy_in_a_row = tl.load(counters + 2), tl.load(counters + 3)
     heavy_in_a_row = tl.where(
         skipped | (total == 0), heavy_in_a_row, tl.where(heavy, heavy_in_a_row + 1, 0)
     )
-    restart_after = tl.load(plan + RESTART_AFTER)
+    restart_after = tl.load(tables + RESTART_AFTER)
     restart = (restart_after != 0) & (heavy_in_a_row >= restart_after)
-    counts = finite | (tl.load(plan + ON_NONFINITE) != RAISE)
+    counts = finite | (tl.load(tables + ON_NONFINITE) != RAISE)
     tl.debug_barrier()  # all have read the counters, and a limit that may be part of the state
     tl.store(counters, skips + skipped.to(tl.int64), counts)
     tl.store(counters + 1, tl.where(skipped, in_a_row + 1, 0), counts)
     tl.store(counters + 2, steps + 1)
     tl.store(counters + 3, tl.where(restart, 0, heavy_in_a_row))
     if (next_state != 0) & finite & (total != 0):
-        source = at(tl.where(restart, tl.load(plan + INITIAL), next_state), tl.uint8)
-        state, size = at(tl.load(plan + STATE), tl.uint8), tl.load(plan + STATE_BYTES)
+        source = at(tl.where(restart, tl.load(tables + INITIAL), next_state), tl.uint8)
+        state, size = at(tl.load(tables + STATE), tl.uint8), tl.load(tables + STATE_BYTES)
         for start in range(0, size, LANES):
             inside = start + lanes < size
             tl.store(state + start + lanes, tl.load(source + start + lanes, inside), inside)
@@ -187,7 +187,7 @@ def advance(
 
 @kernel_of_words
 def decide_kernel(
-    plan_address: tl.int64,
+    tables_address: tl.int64,
     phases: tl.int64,
     figures_address: tl.int64,
     loss_scale: tl.int64,
@@ -204,16 +204,18 @@ def decide_kernel(
     given: tl.int64,
     skip: tl.int64,
     next_state: tl.int64,
+    caps: tl.int64,
+    cap_count: tl.int64,
     unscale: tl.int64,
     report: tl.int64,
     report_fp64: tl.int64,
     flags: tl.int64,
 ) -> None:
-    plan, figures = at(plan_address, tl.int64), at(figures_address, tl.float64)
+    tables, figures = at(tables_address, tl.int64), at(figures_address, tl.float64)
     scale = read_one(loss_scale, loss_scale_fp64, loss_scale_bits)
     scale = tl.where((scale > 0) & (scale < INF), scale, nan())
     if (phases & PREPARE) != 0:
-        prepare(plan, figures, scale, buffer, own_total, own_norms)
+        prepare(tables, figures, scale, buffer, own_total, own_norms)
     tl.debug_barrier()
     if (phases & CONCLUDE) != 0:
         thresholds, lanes = at(thresholds_address, tl.int64), tl.arange(0, LANES)
@@ -230,15 +232,21 @@ def decide_kernel(
             found = coefficients_of(thresholds, figures, limits, given, index, inside)
             adaptive = tl.load(at(tl.load(thresholds + 3), tl.int32) + index, inside, 0) != 0
             norms = tl.load(figures + tl.load(thresholds + 1) + index, inside, 0.0)
-            invalid += (inside & (found != found)).to(tl.int32)
-            heavy += (adaptive & (norms > 0) & (found < HEAVY)).to(tl.int32)
+            is_users = only_if((phases & PREPARE) != 0, inside)
+            for cap in range(0, cap_count):
+                is_users |= limits == tl.load(at(caps, tl.float64) + cap)
+            invalid += (inside & ((found != found) | (is_users & (limits == 0)))).to(tl.int32)
+            heavy += (adaptive & (norms > 0) & (found < HEAVY) & (is_users == 0)).to(tl.int32)
             least_limit = tl.where(inside & (limits < least_limit), limits, least_limit)
             least_coefficient = tl.where(
                 inside & (found < least_coefficient), found, least_coefficient
             )
         asked = tl.load(at(skip, tl.uint8), skip != 0, 0) != 0
-        skipped = (finite == 0) | (tl.sum(invalid) != 0) | asked
-        if_skipped = tl.where((finite == 0) & (tl.load(plan + ON_NONFINITE) == POISON), nan(), 1.0)
+        is_valid = tl.sum(invalid) == 0
+        skipped = (finite == 0) | (is_valid == 0) | asked
+        poisons = (finite == 0) & (tl.load(tables + ON_NONFINITE) == POISON)
+        clips = (total < INF) & is_valid & (poisons == 0)
+        unclipped = tl.where(poisons, nan(), 1.0)
 
         for start in range(0, count, LANES):
             index = start + lanes
@@ -246,10 +254,10 @@ def decide_kernel(
             limits = read_scalar(limit, limit_fp64, limit_bits, index * limit_stride, inside)
             found = coefficients_of(thresholds, figures, limits, given, index, inside)
             store_in_report(report, report_fp64, 1 + index, limits, inside)
-            found = tl.where(skipped, if_skipped, found)
+            found = tl.where(clips, found, unclipped)
             store_in_report(report, report_fp64, 1 + count + index, found, inside)
         index_of_slot = tl.load(thresholds + 2)
-        slots = tl.where(index_of_slot != 0, tl.load(plan + SLOTS), 1)
+        slots = tl.where(index_of_slot != 0, tl.load(tables + SLOTS), 1)
         for start in range(0, slots, LANES):
             slot = start + lanes
             inside = slot < slots
@@ -258,12 +266,14 @@ def decide_kernel(
             )
             limits = read_scalar(limit, limit_fp64, limit_bits, mine * limit_stride, inside)
             found = coefficients_of(thresholds, figures, limits, given, mine, inside)
-            found = tl.where(skipped, if_skipped, tl.where(unscale != 0, found / scale, found))
-            tl.store(at(tl.load(plan + FACTORS), tl.float64) + slot, found, inside)
+            found = tl.where(clips, found, unclipped)
+            unscales = only_if(unscale != 0, tl.where(finite, inside, found < 1))
+            found = tl.where(unscales, found / scale, found)
+            tl.store(at(tl.load(tables + FACTORS), tl.float64) + slot, found, inside)
 
-        applied = tl.where(skipped, if_skipped, tl.min(least_coefficient))
-        store_history(plan, figures, tl.min(least_limit), applied, scale, skipped)
-        advance(plan, next_state, total, finite, skipped, tl.sum(heavy) != 0)
+        applied = tl.where(clips, tl.min(least_coefficient), unclipped)
+        store_history(tables, figures, tl.min(least_limit), applied, scale, skipped)
+        advance(tables, next_state, total, finite, skipped, tl.sum(heavy) != 0)
         store_in_report(report, report_fp64, count * 0, total, count > 0)
         tl.store(at(flags, tl.uint8), (finite == 0).to(tl.uint8))
         tl.store(at(flags, tl.uint8) + 1, skipped.to(tl.uint8))

@@ -1,6 +1,7 @@
 #include "kernels.h"
 
 #include <omp.h>
+#include <pthread.h>
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -40,6 +41,8 @@ namespace {
 
 const ChunkKernels* kernels = supported().front();
 
+bool is_forked = (pthread_atfork(nullptr, nullptr, [] { is_forked = true; }), false);
+
 // Below this, waking a second thread costs more than it saves.
 constexpr int64_t kParallelBytes = 256 << 10;
 
@@ -73,7 +76,7 @@ void for_each_chunk(RowsOf<AnyRow> table, int threads, bool backwards, Visit vis
   const int64_t chunks = table.chunks() - start;
   int64_t bytes = 0;
   for (int i = 0; i < table.count && bytes < kParallelBytes; ++i) bytes += bytes_of(table.rows[i]);
-  if (threads == 1 || bytes < kParallelBytes) return run(start, start + chunks);
+  if (!may_use(threads) || bytes < kParallelBytes) return run(start, start + chunks);
   const int64_t runs = std::min<int64_t>(chunks, 32 * threads);
   std::vector<std::atomic<int64_t>> taken(threads);
 #pragma omp parallel num_threads(threads)
@@ -101,6 +104,8 @@ void finish_norms(Rows table, double p, const Norms& out) {
 }
 
 }  // namespace
+
+bool may_use(int threads) { return threads > 1 && !is_forked; }
 
 void use_instruction_set(const std::string& name) {
   for (const ChunkKernels* set : supported()) {

@@ -8,6 +8,9 @@
 
 namespace gradnorm::cpu {
 
+// Whether to start threads. A forked child has none of OpenMP's, and would wait for them forever.
+bool may_use(int threads);
+
 void measure(Rows table, double p, Norms out, int threads);
 // The same, given the norms of the first chunks from `chunk_norm`.
 void measure_rest(Rows table, double p, Norms out, const std::vector<double>& early, int threads);

@@ -77,7 +77,7 @@ class Counters(NamedTuple):
     heavy_in_a_row: int = 0
 
 
-class DecidePlan(NamedTuple):
+class DecideTables(NamedTuple):
     wire: Wire
     slots: int
     groups: int
@@ -119,10 +119,12 @@ class Rule(NamedTuple):
     coefficients: int = 0
     skip: int = 0
     next_state: int = 0
+    caps: int = 0
+    cap_count: int = 0
 
 
 class DecideArguments(NamedTuple):
-    plan: int
+    tables: int
     phases: int
     figures: int
     loss_scale: Scalar

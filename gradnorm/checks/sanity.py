@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import arguments
-from ..clipper.guard import listed_optimizers
 from ..distributed.failures import sharing_failure
 from ..distributed.flat_shards import sharding_of
 from ..distributed.topology import Group, process_group
 from ..master.grads import counterparts, data_parallel_group, masters_of
 from ..pipeline import GradOf
+from ..stepping.pairing import listed_optimizers
 from ..tensors import dtensor_type, stepped_parameters
 from . import local, replicas
 from .asserts import named_buffers, tolerance

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from functools import cached_property
-from itertools import count
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -21,20 +20,22 @@ from ..diagnose import files
 from ..diagnose.explain import Finding, explain, findings
 from ..diagnose.history import History
 from ..distributed.topology import Group
+from ..model.followed import FollowedModel
+from ..model.parameters import first_reading
+from ..model.settings import Settings
 from ..pipeline import GradOf
 from ..policies.base import Fixed, PerTensor, Policy
 from ..policies.groups import DEFAULT
 from ..policies.tree import clipping_part, with_clipping_part
+from ..record.recorder import Recorder
+from ..stepping.closures import calls_closure_first, step_with_closure
+from ..stepping.pairing import listed_optimizers
+from ..stepping.plan import CLIP, DECIDE, HAND_OVER, STEP, Call
+from ..stepping.step import Stepper
+from ..storage import old_pickles, pickles, state_dicts
 from ..tracing import is_traced
-from . import pickles, saved
-from .closures import calls_closure_first, needs_whole_gradients, step_with_closure
-from .construction import new_stepper
-from .guard import listed_optimizers
-from .plan import CLIP, CLOSURE, DECIDE, HAND_OVER, STEP, Call
-from .report import Report
-from .settings import Settings
-from .step import Stepper
-from .warn import warn_user
+from ..warn import warn_user
+from .report import Report, describe_faults, report_of
 
 # The settings that cannot be set, and the name that trainers give to max_norm.
 _READ_ONCE = {each.name for each in fields(Settings)} - {"max_norm"} | {"max_grad_norm"}
@@ -50,11 +51,11 @@ class Clipper:
     With `group`, `replicas`, DTensors or FSDP, all ranks construct it and call it together.
 
     Args:
-        model: a module or MasterGrads, which the Clipper follows when parameters are added or
-            replaced; or parameters, named parameters or parameter groups. A group with a
-            "max_norm" is clipped on its own.
-        max_norm: a number, a 0-d tensor that is read at every step, a function of the step, or one
-            of `gradnorm.policies`. "inf" only measures.
+        model: a module, MasterGrads, parameters, named parameters or parameter groups. The Clipper
+            follows the model when parameters are added or replaced, and restores its buffers
+            after a skip. A group with a "max_norm" is clipped on its own.
+        max_norm: a number above 0, a 0-d tensor that is read at every step, a function of the step,
+            or one of `gradnorm.policies`. "inf" only measures.
         norm_type: the order of the norm, above 0.
         on_nonfinite: "skip" changes nothing, "poison" fills every gradient with NaN, and "raise"
             names the parameters.
@@ -66,8 +67,8 @@ class Clipper:
         backend: "cuda", "triton", "cpu" or "torch". By default the best for the device.
         replicas: data-parallel ranks, which agree on overflow but do not add up their norms.
         max_consecutive_skips: more skipped steps in a row are an error. None allows any number.
-        restart_after: a policy that has left under a quarter of the norm for so many steps in a
-            row starts afresh. With None there is a warning after 50.
+        restart_after: a policy whose learnt threshold has left under a quarter of the norm for so
+            many steps in a row starts afresh. None turns that off.
         history: how many steps of each parameter's norm to keep, for `explain`. 0 keeps none.
         history_dir: a folder in which rank 0 saves the history when there is trouble.
         statistics: whether reports give each gradient's largest magnitude and counts.
@@ -98,7 +99,7 @@ class Clipper:
         *,
         replicas: Group = None,
         max_consecutive_skips: int | None = 100,
-        restart_after: int | None = None,
+        restart_after: int | None = 50,
         history: int | None = 256,
         history_dir: str | os.PathLike[str] | None = None,
         statistics: bool = False,
@@ -121,25 +122,34 @@ class Clipper:
             "statistics": statistics,
             "micro_batches": micro_batches,
         }
-        self._stepper = new_stepper(model, given)
+        stepper = Stepper(FollowedModel(*first_reading(model, given)))
+        self._parts = stepper, Recorder(stepper)
 
     @cached_property
-    def _stepper(self) -> Stepper:
+    def _parts(self) -> tuple[Stepper, Recorder]:
         """Finish unpickling. That waits until now, since the model may hold this Clipper."""
         if pickles.KEY not in vars(self):
             raise AttributeError("Clipper.__init__ has not been called")
-        stepper = pickles.from_pickle(vars(self)[pickles.KEY])
+        parts = pickles.from_pickle(vars(self)[pickles.KEY])
         del vars(self)[pickles.KEY]
-        return stepper
+        return parts
+
+    @property
+    def _stepper(self) -> Stepper:
+        return self._parts[0]
+
+    @property
+    def _recorder(self) -> Recorder:
+        return self._parts[1]
 
     def __getstate__(self) -> dict[str, Any]:
         attributes = dict(vars(self))
-        if stepper := attributes.pop("_stepper", None):
-            attributes[pickles.KEY] = pickles.to_pickle(stepper)
+        if parts := attributes.pop("_parts", None):
+            attributes[pickles.KEY] = pickles.to_pickle(*parts)
         return attributes
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(pickles.converted(attributes))
+        vars(self).update(old_pickles.converted(attributes))
 
     @property
     def max_norm(self) -> Threshold | Policy:
@@ -149,8 +159,6 @@ class Clipper:
 
     @max_norm.setter
     def max_norm(self, threshold: Threshold) -> None:
-        if vars(self).keys().isdisjoint(["_stepper", pickles.KEY]):
-            return  # a subclass notes its argument before it passes it on
         parameters = self._stepper.model.parameters
         policy = parameters.settings.max_norm
         part = clipping_part(policy)
@@ -162,7 +170,13 @@ class Clipper:
                 f"has {policy.name}. Give the policy a tensor or a schedule as its threshold, or "
                 "construct a new Clipper and load this one's state with strict=False"
             )
-        part = type(part)(threshold)  # type: ignore[call-arg]
+        old, part = part.max_norm, type(part)(threshold)  # type: ignore[attr-defined,call-arg]
+        is_same = threshold is old or (type(old) is float and part.max_norm == old)  # type: ignore[attr-defined]
+        if self._stepper.state.in_graphs and not is_same:
+            raise RuntimeError(
+                "a CUDA graph has captured this Clipper's threshold, and its replays would ignore "
+                "a new one; construct it with a tensor on the GPU as max_norm, and fill that"
+            )
         parameters.settings.max_norm = with_clipping_part(policy, part)
         if parameters.grouped:
             parameters.grouped.policies[DEFAULT] = part
@@ -178,10 +192,12 @@ class Clipper:
     @property
     def skipped_steps(self) -> int:
         """How many steps have been skipped in all. Waits for the device."""
-        return self._stepper.memory.read_counters().skips
+        return self._stepper.state.read_counters().skips
 
     def clip_(self, loss_scale: Number | None = None, unscale: bool = True) -> Report:
         """Clip in place. Step the optimizer only if the report's `skipped` is false.
+
+        A spike is clipped even if it is to be skipped. NaN and inf stay, for a scaler to find.
 
         Args:
             loss_scale: a number or a tensor by which the gradients are scaled. The norm is that of
@@ -195,7 +211,7 @@ class Clipper:
             if torch.compiler.is_dynamo_compiling():
                 return torch.compiler.disable(self.clip_)(loss_scale, unscale)
             raise RuntimeError(_TRACED)
-        return self._stepper.step(Call(CLIP, loss_scale, unscale))[0]
+        return self._take(Call(CLIP, loss_scale, unscale))[0]
 
     def step(
         self,
@@ -203,12 +219,13 @@ class Clipper:
         scaler: GradScaler | None = None,
         *,
         closure: Callable[[], Any] | None = None,
+        zero_grad: bool = False,
     ) -> Report:
         """Clip, then step unless the step is skipped.
 
         Every gradient that the optimizer applies has been checked for NaN and inf and unscaled
         once, and is the tensor that was clipped. Where that cannot be made sure, it raises first.
-        After an exception or an interrupt in a step, the next step is right or raises.
+        Afterwards the gradients are clipped and unscaled, with any optimizer.
 
         Args:
             optimizer: one optimizer, or several that share one norm and one decision.
@@ -216,50 +233,50 @@ class Clipper:
                 unless the optimizer is a wrapper that does so itself, such as accelerate's.
             closure: computes the gradients and returns the loss, as for LBFGS. They are clipped
                 after each call of it, and a skip undoes the whole step.
+            zero_grad: whether to end with `optimizer.zero_grad()`. gradnorm's AdamW then does not
+                write the clipped gradients at all.
 
         Returns:
             What was found and done. With a closure, after its last call.
         """
         if is_traced():
             if torch.compiler.is_dynamo_compiling():
-                return torch.compiler.disable(self.step)(optimizer, scaler, closure=closure)
+                return torch.compiler.disable(self.step)(
+                    optimizer, scaler, closure=closure, zero_grad=zero_grad
+                )
             raise RuntimeError(_TRACED)
+        if type(zero_grad) is not bool:
+            zero_grad = arguments.flag(zero_grad, "zero_grad")
         if closure is not None:
             optimizer = listed_optimizers(optimizer)
             if not all(map(calls_closure_first, optimizer)):
-                return self._step_with_closure(optimizer, scaler, closure)
+                report = report_of(step_with_closure(self._stepper, optimizer, scaler, closure))
+                self._raise_if_asked(report)
+                if zero_grad:
+                    optimizer[0].zero_grad()
+                self._recorder.look(has_waited=True)
+                return report
             with torch.enable_grad():
                 closure()
-        call = Call(STEP, optimizer=optimizer, scaler=scaler, may_fold=True)
-        return self._stepper.step(call)[0]
+        return self._take(Call(STEP, None, True, optimizer, scaler, zero_grad))[0]
 
-    def _step_with_closure(
-        self, optimizers: list[Optimizer], scaler: GradScaler | None, closure: Callable[[], Any]
-    ) -> Report:
-        if len(optimizers) > 1 or (scaler is not None and scaler.is_enabled()):
-            raise ValueError(
-                "an optimizer that calls the closure by itself must come alone, and without a "
-                "scaler; use bf16, or call clip_() inside the closure"
-            )
-        stepper, calls = self._stepper, count()
-        stepper.model.follow()
-        if needs_whole_gradients(optimizers[0]) and stepper.model.parameters.are_sharded():
-            raise ValueError("LBFGS needs all gradients on each rank; use it on an unsharded model")
-        stepper.memory.follow(stepper.model.parameters)
-        before = stepper.memory.snapshot()
+    def _take(self, call: Call) -> tuple[Report, Write]:
+        stepper = self._parts[0]
+        details, write = stepper.step(call)
+        report = report_of(details)
+        if stepper.model.parameters.settings.on_nonfinite == "raise":
+            self._raise_if_asked(report)
+        return report, write
 
-        def clip() -> Report:
-            stepper.memory.restore(before)  # so that the step counts once, with its last gradients
-            return stepper.step(Call(CLOSURE, optimizer=optimizers, repeat=next(calls)))[0]
-
-        stepper.memory.unfinished += 1  # if this rank alone undoes its step, all raise in the next
-        report = step_with_closure(optimizers[0], closure, clip)
-        stepper.memory.unfinished -= 1
-        stepper.watch.look(may_sync=True)
-        return report
+    def _raise_if_asked(self, report: Report) -> None:
+        if (
+            self._stepper.model.parameters.settings.on_nonfinite == "raise"
+            and report.found_nonfinite
+        ):
+            raise self._recorder.give_up(f"{describe_faults(report)}; nothing was changed")
 
     def before_step(self, optimizer: Optimizer, scaler: GradScaler | None = None) -> Report:
-        """Do all of `step` but the step, for a trainer that steps the optimizer by itself.
+        """Clip and decide, for a trainer that calls `optimizer.step()` itself.
 
         A skipped step loses its gradients, so that the optimizer does nothing. Finding that out
         costs one host sync.
@@ -271,7 +288,7 @@ class Clipper:
         Returns:
             What was found and done.
         """
-        return before_trainers_step(self, optimizer, scaler=scaler, may_fold=False)
+        return self._take(Call(HAND_OVER, optimizer=optimizer, scaler=scaler))[0]
 
     def note(self, loss: Tensor | float | None = None, label: Any = None) -> None:
         """Add a loss to the history, before its backward pass. It does not wait for the device.
@@ -289,7 +306,7 @@ class Clipper:
             isinstance(loss, Tensor) and loss.is_complex()
         ):
             raise TypeError(f"loss must be a real number or tensor, not {type(loss).__name__}")
-        if journal := self._stepper.journal:
+        if journal := self._recorder.journal:
             journal.note(loss, label)
         return None
 
@@ -335,9 +352,9 @@ class Clipper:
         files.save(self._history(), Path(path).expanduser())
 
     def _history(self) -> History:
-        if self._stepper.watch.diagnosis is None:
+        if self._recorder.diagnosis is None:
             raise RuntimeError("this Clipper keeps no history; construct it with history=256")
-        return self._stepper.watch.diagnosis.history()
+        return self._recorder.diagnosis.history()
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs. Settings are not part of it.
@@ -346,7 +363,7 @@ class Clipper:
             A copy of the policy's state and of the counts of steps and skips, the same on every
             rank.
         """
-        return saved.as_state_dict(saved.saved_of(self._stepper.memory))
+        return state_dicts.as_state_dict(state_dicts.saved_of(self._stepper.state))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Resume. Damaged or foreign state gets a ValueError that says why, and changes nothing.
@@ -357,27 +374,19 @@ class Clipper:
                 Otherwise the counts and whatever still fits are loaded, the rest starts afresh,
                 and a warning says which.
         """
-        strict, stepper = arguments.flag(strict, "strict"), self._stepper
-        counters, notes = saved.load(stepper.memory, saved.parse(state_dict), strict=strict)
-        stepper.watch.restart(counters)
+        strict, saved = arguments.flag(strict, "strict"), state_dicts.parse(state_dict)
+        counters, notes = state_dicts.load(self._stepper.state, saved, strict=strict)
+        self._recorder.restart(counters)
         if notes:
             warn_user(f"the Clipper resumes in part: {'; '.join(notes)}")
 
 
-def before_trainers_step(
-    clipper: Clipper, optimizer: Any, *, scaler: GradScaler | None, may_fold: bool
-) -> Report:
-    """Do `before_step`. `may_fold` promises that no user's code runs before the trainer's step."""
-    call = Call(HAND_OVER, optimizer=optimizer, scaler=scaler, may_fold=may_fold)
-    return clipper._stepper.step(call)[0]
-
-
 def decide_without_writing(clipper: Clipper, loss_scale: Number) -> tuple[Report, Write]:
     """Decide for a trainer that steps copies of the gradients. The write holds for one step."""
-    return clipper._stepper.step(Call(DECIDE, loss_scale))
+    return clipper._take(Call(DECIDE, loss_scale))
 
 
 def number_latest_step(clipper: Clipper, number: int) -> None:
     """Make findings and saved histories use a trainer's number for the step just taken."""
-    if journal := clipper._stepper.journal:
+    if journal := clipper._recorder.journal:
         journal.renumber_latest(number)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,45 +14,8 @@ from ..diagnose.explain import Finding
 from ..diagnose.layers import layer_of
 from ..distributed import wire
 from ..stages.decide import Outcome
-from ..stages.statistics import Tallies
+from ..stepping.details import Details, Labels
 from ..tensors import move
-
-
-class Labels(NamedTuple):
-    """What a Clipper's reports have in common."""
-
-    names: Sequence[str]
-    p: float
-    has_norms: bool  # whether the user asked for each name's norm
-    groups: Sequence[str] = ()
-    members: Sequence[Sequence[int]] | None = None  # by group, if thresholds are by name
-    has_history: bool = False
-
-
-@dataclass(slots=True)
-class Details:
-    """The figures of one step, which stay on the device until somebody asks."""
-
-    labels: Labels
-    device: torch.device  # the gradients'
-    outcome: Outcome = field(init=False)
-    faults: Tensor | None = None  # across ranks: by name, the code of those that held NaN or inf
-    others: tuple[list[str], Tensor] | None = None  # names and norms of what was only checked
-    tallies: Tallies | None = None  # the statistics of each name
-    passes: Any = None  # with micro_batches, the Passes of passes.py
-
-    def norms(self) -> Tensor:
-        """Return each name's norm, which is -0.0 where there was no gradient."""
-        return self.outcome.figures[1 + len(self.labels.groups) :]
-
-    def view(self, name: str) -> Tensor:
-        outcome = self.outcome
-        if name in ("found_nonfinite", "skipped"):
-            return outcome.flags[int(name == "skipped")]
-        if name == "total_norm":
-            return outcome.values[0]
-        values = outcome.values[1:].view(2, -1)[int(name == "coefficient")]
-        return values[0] if outcome.one_threshold else values
 
 
 class GroupFigures(NamedTuple):
@@ -120,8 +83,8 @@ class Report:
         total_norm: the norm of all gradients before clipping, without the loss scale.
         max_norm: the threshold. It has an entry for each of `names` under a per-parameter policy,
             and otherwise one for each of `groups()` if there are any.
-        coefficient: the factor, shaped like `max_norm`. It is 1 on a skipped step, and NaN on a
-            poisoned one.
+        coefficient: the factor, shaped like `max_norm`. It is 1 if a gradient held NaN or inf,
+            and NaN on a poisoned step.
         found_nonfinite: whether a gradient held NaN or inf, or the norm itself overflowed.
         skipped: whether the optimizer must not step, for that reason or for a spike.
     """

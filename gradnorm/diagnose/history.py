@@ -80,6 +80,6 @@ class History:
         """Sum up a history that has steps."""
         return (
             f"Steps {int(self.steps[0])} to {int(self.steps[-1])} of {len(self.names):,} "
-            f"parameters: {int((self.coefficient < 1).sum())} clipped and "
+            f"parameters: {int(((self.coefficient < 1) & ~self.skipped).sum())} clipped and "
             f"{int(self.skipped.sum())} skipped."
         )

@@ -1,9 +1,8 @@
 """Finds the ranks among which FSDP1 shards a model. Its shards look like whole tensors."""
 
-import gc
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -17,6 +16,7 @@ class Sharding(NamedTuple):
     sharded: set[int]  # the ids of the parameters that are shards
     replica_groups: list["dist.ProcessGroup"]  # of NO_SHARD and the hybrid strategies
     replicas_of: dict[int, set[int]]  # by id, the ranks that average a NO_SHARD gradient
+    unplaced: list[Tensor]  # flattened by a wrapper that is in none of the modules
 
     def may_be_own(self, parameter: Tensor) -> bool:
         """Whether other ranks may hold something else under its name, as with experts.
@@ -33,24 +33,17 @@ def _held_by(wrapper: Any) -> list[Tensor]:
     return [] if handle is None else [handle.flat_param, *(handle.flat_param._params or ())]
 
 
-def _wrappers(model: Any, parameters: Sequence[Tensor]) -> Iterable[Any]:
-    flattened = {id(p) for p in parameters if getattr(p, "_fsdp_flattened", False)}
-    if not flattened:
-        return
-    fsdp = sys.modules["torch.distributed.fsdp"].FullyShardedDataParallel
-    # A parameter has no link to its wrapper, which may be outside the module or not given at all.
-    for search in (model.modules if isinstance(model, nn.Module) else list, gc.get_objects):
-        for item in search() if flattened else ():
-            if issubclass(type(item), fsdp) and (held := flattened & {*map(id, _held_by(item))}):
-                flattened -= held
-                yield item
-
-
-def sharding_of(model: Any, parameters: Sequence[Tensor]) -> Sharding:
-    """How FSDP1 has laid out these parameters of `model`. It is empty if FSDP1 holds none."""
+def sharding_of(modules: Sequence[nn.Module], parameters: Sequence[Tensor]) -> Sharding:
+    """How FSDP1 has laid out these parameters. It is empty if FSDP1 holds none."""
     groups, sharded, replica_groups = {}, set(), []
     replicas_of: dict[int, set[int]] = {}
-    for wrapper in _wrappers(model, parameters):
+    unplaced = {id(p): p for p in parameters if getattr(p, "_fsdp_flattened", False)}
+    fsdp = sys.modules["torch.distributed.fsdp"].FullyShardedDataParallel if unplaced else ()
+    wrapper: Any
+    for wrapper in (each for root in modules if unplaced for each in root.modules()):
+        held = _held_by(wrapper) if isinstance(wrapper, fsdp) else ()
+        if not [unplaced.pop(id(p)) for p in held if id(p) in unplaced]:
+            continue
         group = wrapper.process_group
         if wrapper._handle.uses_sharded_strategy:
             groups[tuple(dist.get_process_group_ranks(group))] = group
@@ -61,7 +54,9 @@ def sharding_of(model: Any, parameters: Sequence[Tensor]) -> Sharding:
             replicas_of |= dict.fromkeys(map(id, _held_by(wrapper)), ranks)
         if group is not None:
             replica_groups.append(group)
-    return Sharding(list(groups.values()), sharded, replica_groups, replicas_of)
+    return Sharding(
+        list(groups.values()), sharded, replica_groups, replicas_of, [*unplaced.values()]
+    )
 
 
 def are_first_copies(norms: Tensor, group: "dist.ProcessGroup") -> list[bool]:

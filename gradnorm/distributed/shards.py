@@ -96,7 +96,7 @@ def _sorted_by_layout(dtensors: list[Any]) -> _Sorting:
     for earlier in _sortings:
         if earlier.placements == placements and all(map(is_, earlier.meshes, meshes)):
             return earlier
-    new = _Sorting(tuple(specs), meshes, placements, layouts=[], layout_of=[])
+    new = _Sorting(_C.contents_of([specs]), meshes, placements, layouts=[], layout_of=[])
     known: dict[tuple[int, Any], int] = {}
     for layout in zip(meshes, placements):
         new.layout_of.append(known.setdefault((id(layout[0]), layout[1]), len(known)))

@@ -25,8 +25,8 @@ def process_group(group: Any, name: str = "group") -> Group:
     )
 
 
-class Plan(NamedTuple):
-    """Holds no process group, so that a cached plan keeps none alive."""
+class Reductions(NamedTuple):
+    """Holds no process group, so that a cached one keeps none alive."""
 
     axes: tuple[str | tuple[int, int], ...]  # "world", "replicas", or (layout, mesh dimension)
     counts: tuple[bool, ...]  # whether this rank's copy counts: by layout, then plain tensors
@@ -38,7 +38,7 @@ class Plan(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Topology:
     groups: tuple["dist.ProcessGroup", ...]  # one all-reduce on each, in this order
-    plan: Plan
+    reductions: Reductions
 
     @staticmethod
     def of(
@@ -49,7 +49,7 @@ class Topology:
         They add nothing to the norm, but hear of each other's NaN, errors and Partial gradients.
         """
         group, replicas = process_group(group), process_group(replicas, "replicas")
-        plan = _plan(
+        reductions = _reductions(
             tuple((weakref.ref(mesh), placements) for mesh, placements in layouts),
             None if group is None else weakref.ref(group),
             None if replicas is None else weakref.ref(replicas),
@@ -60,28 +60,32 @@ class Topology:
         named = {"world": dist.group.WORLD, "replicas": replicas}
         groups: list[Any] = [
             named[axis] if isinstance(axis, str) else layouts[axis[0]][0].get_group(axis[1])
-            for axis in plan.axes
+            for axis in reductions.axes
         ]
         # `group` comes last: pipeline stages may each have meshes of their own.
-        return Topology(tuple(groups if group is None else [*groups, group]), plan)
+        return Topology(tuple(groups if group is None else [*groups, group]), reductions)
 
     @property
     def mesh_groups(self) -> tuple["dist.ProcessGroup", ...]:
         """The first of `groups`, as far as their ranks hold the same DTensors as this one."""
-        return self.groups if self.plan.group_in_mesh else self.groups[: len(self.plan.axes)]
+        return (
+            self.groups
+            if self.reductions.group_in_mesh
+            else self.groups[: len(self.reductions.axes)]
+        )
 
     def counted_here(
         self, chosen: bytes | None, *, layout_of: Sequence[int] | None, slots: int
     ) -> bytes | None:
         """The slots that the user has chosen, less the copies that another rank counts."""
-        counts = self.plan.counts
+        counts = self.reductions.counts
         if all(counts):
             return chosen
         owned = bytes(map(counts.__getitem__, layout_of)) if layout_of else bytes(slots)
         return owned if chosen is None else bytes(map(min, owned, chosen))
 
 
-ALONE = Topology((), Plan((), counts=(True,), weights=(), everywhere=(), group_in_mesh=False))
+ALONE = Topology((), Reductions((), counts=(True,), weights=(), everywhere=(), group_in_mesh=False))
 
 
 def _is_sharded(placement: Any) -> bool:
@@ -95,7 +99,7 @@ def mesh_ranks(mesh: Any, dims: Sequence[int]) -> set[int]:
 
 
 @lru_cache(maxsize=64)
-def _plan(
+def _reductions(
     weak_layouts: Any,
     weak_group: Any,
     weak_replicas: Any,
@@ -103,7 +107,7 @@ def _plan(
     me: int,
     world: int,
     with_copies: bool,
-) -> Plan:
+) -> Reductions:
     layouts = [(mesh(), placements) for mesh, placements in weak_layouts]
     held = [i for i, (mesh, _) in enumerate(layouts) if mesh.get_coordinate() is not None]
     sets: list[list[tuple[str | tuple[int, int], set[int]]]] = [
@@ -159,7 +163,7 @@ def _plan(
         counts.append(min(outside) in holders and me == min(mesh_ranks(mesh, copies) & covered))
         weights.append(0 if not holders else len(holders) - 1 if me == min(holders) else -1)
         everywhere.append(holders == covered)
-    return Plan(
+    return Reductions(
         tuple(axes),
         counts=(*counts, me == min(outside)),
         weights=tuple(weights),

@@ -8,14 +8,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from ..clipper.clipper import Clipper, before_trainers_step, number_latest_step
+from .. import arguments
+from ..clipper.clipper import Clipper, number_latest_step
 from ..clipper.report import Report, describe_skip, summary_of
-from ..clipper.settings import Settings
-from ..clipper.sources import Stepped
+from ..model.settings import Settings
+from ..model.sources import Stepped
+from ..policies import Policy
 
 
 def is_deepspeed_engine(model: object) -> bool:
@@ -32,6 +34,12 @@ def pack_state(clipper: Clipper) -> str:
 def load_packed_state(clipper: Clipper, text: str) -> None:
     state = torch.load(io.BytesIO(base64.b64decode(text)), weights_only=True)
     clipper.load_state_dict(state, strict=False)
+
+
+def trainers_threshold(max_norm: Any) -> Any:
+    """Return a threshold as a Clipper takes it. In a trainer, 0 means no clipping."""
+    is_plain = not (max_norm is None or callable(max_norm) or isinstance(max_norm, Policy | Tensor))
+    return "inf" if is_plain and arguments.threshold(max_norm, "max_norm") == 0 else max_norm
 
 
 def check_settings(settings: dict[str, Any]) -> None:
@@ -65,7 +73,7 @@ class Interval:
     def add(self, metrics: dict[str, float], step: int) -> None:
         self._steps += 1
         self._skipped += bool(metrics["skipped"])
-        self._clipped += metrics["coefficient"] < 1
+        self._clipped += metrics["coefficient"] < 1 and not metrics["skipped"]
         if self._largest < metrics["norm"] < math.inf:  # NaN and inf show as skips
             self._largest, self._largest_at = metrics["norm"], step
 
@@ -93,19 +101,11 @@ class Adapter:
         stepped = Stepped(model, optimizer, wrapper=wrapper)
         return Adapter(Clipper(stepped, **settings), stepped)
 
-    def before_step(
-        self, optimizer: Any, *, scaler: GradScaler | None, step: int, hooks_follow: bool
-    ) -> Report:
-        """Clip for one optimizer, or for a list of them that share one norm.
-
-        `hooks_follow` says whether a user's code may see the gradients before the step.
-        """
+    def before_step(self, optimizer: Any, *, scaler: GradScaler | None, step: int) -> Report:
+        """Clip for one optimizer, or for a list of them that share one norm."""
         if self._stepped:
             self._stepped.optimizer = optimizer  # the trainer may have replaced it
-        report = before_trainers_step(
-            self.clipper, optimizer, scaler=scaler, may_fold=not hooks_follow
-        )
-        return self.note(report, step)
+        return self.note(self.clipper.before_step(optimizer, scaler), step)
 
     def note(self, report: Report, step: int) -> Report:
         """Count a step for the next log, and warn if it was skipped."""

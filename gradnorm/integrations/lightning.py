@@ -15,7 +15,7 @@ from ..arguments import Threshold
 from ..clipper import Clipper, Report
 from ..policies import Policy
 from ..tensors import dtensor_type, stepped_parameters
-from .adapter import Adapter, check_settings, is_deepspeed_engine
+from .adapter import Adapter, check_settings, is_deepspeed_engine, trainers_threshold
 from .safeguards import Duty, Gate
 
 if TYPE_CHECKING:
@@ -33,17 +33,12 @@ def _is_sharded(parameter: Any) -> bool:
     return type(parameter) is dtensor_type() or getattr(parameter, "_fsdp_flattened", False)
 
 
-def _is_lightnings(method: Any) -> bool:
-    packages = "lightning", "pytorch_lightning", "lightning_fabric"
-    names = getattr(getattr(method, "__func__", None), "__globals__", {})
-    return names.get("__name__", "").partition(".")[0] in packages
-
-
 class ClipperCallback(*(package.Callback for package in _packages())):  # type: ignore[misc]
     """Clips with a Clipper for each optimizer, in place of `gradient_clip_val`.
 
     Args:
         max_norm: a number, a 0-d tensor, a function of the step, or one of `gradnorm.policies`.
+            0 means no clipping, as in Lightning.
         settings: any other arguments of `gradnorm.Clipper`.
 
     Attributes:
@@ -52,7 +47,7 @@ class ClipperCallback(*(package.Callback for package in _packages())):  # type: 
     """
 
     def __init__(self, max_norm: Threshold | Policy = 1.0, **settings: Any) -> None:
-        self._settings = settings | {"max_norm": max_norm}
+        self._settings = settings | {"max_norm": trainers_threshold(max_norm)}
         check_settings(self._settings)
         self._adapters: list[Adapter] = []
         self.report: Report | None = None
@@ -141,24 +136,8 @@ class ClipperCallback(*(package.Callback for package in _packages())):  # type: 
         scaler, step = getattr(trainer.precision_plugin, "scaler", None), trainer.global_step
         if scaler is not None and pl_module.automatic_optimization and not self._ran_backward:
             return  # training_step returned None, so Lightning neither steps nor updates the scaler
-        hooks_follow = self._user_code_follows(trainer, pl_module)
-        self.report = self._adapters[at].before_step(
-            optimizer, scaler=scaler, step=step, hooks_follow=hooks_follow
-        )
+        self.report = self._adapters[at].before_step(optimizer, scaler=scaler, step=step)
         self._log(trainer, at, step)
-
-    def _user_code_follows(self, trainer: Any, pl_module: LightningModule) -> bool:
-        """Whether code that is not Lightning's runs between this callback and the update."""
-        hook, plugin = "on_before_optimizer_step", trainer.precision_plugin
-        methods = [
-            *(getattr(callback, hook) for callback in trainer.callbacks if callback is not self),
-            *(
-                getattr(pl_module, n)
-                for n in (hook, "configure_gradient_clipping", "clip_gradients")
-            ),
-            *(getattr(plugin, n) for n in ("optimizer_step", "_after_closure", "clip_gradients")),
-        ]
-        return not all(map(_is_lightnings, methods))
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self._open_gates()

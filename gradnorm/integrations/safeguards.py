@@ -90,10 +90,7 @@ class Duty:
 
 
 class Gate:
-    """Keeps an optimizer from stepping until `open()`, for trainers in which users can call it.
-
-    An open gate leaves no hook behind, so gradnorm's AdamW may still apply the clip itself.
-    """
+    """Keeps an optimizer from stepping until `open()`, for trainers in which users can call it."""
 
     def __init__(self, optimizer: Optimizer, duty: Duty) -> None:
         self._duty = duty

@@ -14,9 +14,15 @@ from ..functional import clip_grad_norm_
 from ..optim import adamw
 from ..policies import Policy
 from ..tensors import unwrapped
-from ..torch_private import step_hooks_of
-from .adapter import Adapter, Held, check_settings, load_packed_state, pack_state
-from .safeguards import Duty, overrides, require_attributes, require_hook
+from .adapter import (
+    Adapter,
+    Held,
+    check_settings,
+    load_packed_state,
+    pack_state,
+    trainers_threshold,
+)
+from .safeguards import Duty, require_attributes, require_hook
 
 __all__ = ["AdamW", "GradientClipper", "attach"]
 
@@ -101,22 +107,12 @@ class Attached:
         self._updating.require_and_renew()
         return norm
 
-    def _user_code_follows(self) -> bool:
-        """Whether more than torchtitan's plain loop leads to the optimizers, as under MoE."""
-        owner = self._engine.optim
-        return (
-            bool(step_hooks_of(owner.optimizers))
-            or overrides(owner, optim.Optim, "_update")
-            or overrides(owner.optimizers, optim.OptimizersContainer, "step")
-        )
-
     def _update(self, loss: Tensor) -> Tensor:
         """torchtitan's update would stop the run at a NaN, so a skipped step leaves it out."""
         report = self._adapter.before_step(
             list(self._engine.optim.optimizers),
             scaler=None,
             step=self._engine.num_completed_steps + 1,
-            hooks_follow=self._user_code_follows(),
         )
         self._updating.is_done = True
         return report.total_norm if report.skipped else self._own_update(loss)
@@ -158,7 +154,9 @@ def attach(config: Any, max_norm: Threshold | Policy | None = None, **settings: 
         raise ValueError("this config already has a Clipper")
     if settings.pop("group", None) is not None:
         raise ValueError("leave out group: torchtitan's layout is read from the trainer")
-    check_settings(settings | {"max_norm": 1.0 if max_norm is None else max_norm})
+    check_settings(
+        settings | {"max_norm": 1.0 if max_norm is None else trainers_threshold(max_norm)}
+    )
 
     # torchtitan builds a component from the class around its config.
     class Trainer(config._owner):
@@ -171,6 +169,6 @@ def attach(config: Any, max_norm: Threshold | Policy | None = None, **settings: 
         def __init__(self, config: Config) -> None:
             super().__init__(config)
             threshold = config.optim.max_norm if max_norm is None else max_norm
-            self.gradnorm = Attached(self, settings | {"max_norm": threshold})
+            self.gradnorm = Attached(self, settings | {"max_norm": trainers_threshold(threshold)})
 
     return Trainer.Config(**{f.name: getattr(config, f.name) for f in fields(config) if f.init})

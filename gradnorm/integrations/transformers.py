@@ -7,9 +7,8 @@ import transformers
 from accelerate import DistributedType
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor
-from torch.optim import Optimizer, lr_scheduler
+from torch.optim import Optimizer
 from transformers import Trainer, TrainerCallback, TrainingArguments
-from transformers.trainer_callback import CallbackHandler
 
 from .. import _C
 from ..arguments import Threshold
@@ -18,18 +17,10 @@ from ..policies import Policy
 from ..policies.base import Fixed, as_policy
 from ..policies.tree import describe, thresholds_in
 from ..tensors import stepped_parameters
-from .adapter import Adapter, check_settings, load_packed_state, pack_state
+from .adapter import Adapter, check_settings, load_packed_state, pack_state, trainers_threshold
 from .safeguards import Duty, Misfit, overrides, require_attributes, require_hook, require_version
 
 _KEY = "gradnorm.Clipper"  # in trainer_state.json
-
-
-def _steps_as_accelerate(wrapper: Any) -> bool:
-    """Whether its `step` is accelerate's own, at most wrapped by one of torch's schedulers."""
-    step = getattr(wrapper.step, "__func__", wrapper.step)
-    if getattr(step, "__globals__", None) is vars(lr_scheduler):
-        step = step.__wrapped__
-    return step is AcceleratedOptimizer.step
 
 
 class _Callback(TrainerCallback):
@@ -129,18 +120,6 @@ class _Callback(TrainerCallback):
             )
         return self._adapter
 
-    def _user_code_follows(self) -> bool:
-        """Whether code other than the Trainer's and accelerate's runs before the update."""
-        trainer, hook = self._trainer, "on_pre_optimizer_step"
-        handler, wrapper = trainer.callback_handler, trainer.optimizer
-        return (
-            any(overrides(c, TrainerCallback, hook) for c in handler.callbacks if c is not self)
-            or overrides(handler, CallbackHandler, hook, "call_event")
-            or overrides(trainer, Trainer, "_inner_training_loop", "_run_epoch")
-            or trainer._get_grad_norm != self._get_grad_norm
-            or (wrapper is not self._optimizer() and not _steps_as_accelerate(wrapper))
-        )
-
     # The Trainer clips before any callback runs, so these take the place of its methods.
 
     def _clip_grad_norm(self, model: Any) -> None:
@@ -149,11 +128,13 @@ class _Callback(TrainerCallback):
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Tensor:
         adapter, trainer = self._begun_adapter(), self._trainer
         scaler, step = trainer.accelerator.scaler, trainer.state.global_step + 1
-        optimizer, hooks_follow = self._optimizer(), self._user_code_follows()
+        optimizer, callbacks = self._optimizer(), trainer.callback_handler.callbacks
         self._make_schedule_wait(False)
-        if hooks_follow:  # a hook may save a checkpoint, from which this step is taken again
+        # Another callback may save a checkpoint before the update, from which the step is redone.
+        others = (each for each in callbacks if each is not self)
+        if any(overrides(each, TrainerCallback, "on_pre_optimizer_step") for each in others):
             self._state_before_step = pack_state(self.clipper)
-        report = adapter.before_step(optimizer, scaler=scaler, step=step, hooks_follow=hooks_follow)
+        report = adapter.before_step(optimizer, scaler=scaler, step=step)
         self._clipped = tuple(_C.gradients_of(stepped_parameters([optimizer])))
         if self._hook:
             self._hook.remove()
@@ -212,7 +193,7 @@ def attach(
     Args:
         trainer: a Trainer that has not begun to train.
         max_norm: a number, a 0-d tensor, a function of the step, or a policy. It replaces the
-            Trainer's `max_grad_norm`, which is also its default.
+            Trainer's `max_grad_norm`, which is also its default. 0 means no clipping.
         settings: any other arguments of `gradnorm.Clipper`.
 
     Returns:
@@ -223,7 +204,7 @@ def attach(
         raise ValueError("on XLA the Trainer's own clip also averages the gradients; keep that")
     if any(isinstance(other, _Callback) for other in trainer.callback_handler.callbacks):
         raise ValueError("this Trainer already has a Clipper")
-    own = trainer.args.max_grad_norm
+    own, max_norm = trainer.args.max_grad_norm, trainers_threshold(max_norm)
     settings["max_norm"] = (own if own and own > 0 else "inf") if max_norm is None else max_norm
     check_settings(settings)
     if max_norm is not None:

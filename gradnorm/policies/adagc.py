@@ -35,7 +35,7 @@ class AdaGC(BuiltIn):
     ) -> None:
         self.ratio, self.beta = bounded(ratio, "ratio", 1), bounded(beta, "beta", 0, 1)
         self.warmup_steps = integer(warmup_steps, "warmup_steps", 0)
-        self.max_norm = live_threshold(max_norm, "max_norm", above_zero=True)
+        self.max_norm = live_threshold(max_norm, "max_norm")
 
     def initial_state(self, parameters: int) -> State:
         return {"steps": zeros(), "gamma": zeros(parameters)}

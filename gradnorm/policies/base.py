@@ -12,7 +12,7 @@ from .. import arguments
 from ..arguments import Threshold
 from ..tensors import move
 
-__all__ = ["Decision", "Fixed", "Policy", "State", "as_policy", "limit_like", "zeros"]
+__all__ = ["Decision", "Policy", "limit_like"]
 
 State = dict[str, Tensor]
 
@@ -157,11 +157,7 @@ def limit_like(norm: Tensor, max_norm: Any) -> Tensor:
 
 
 class Fixed(BuiltIn):
-    """Clips all gradients together to one threshold. A Clipper makes this of a plain `max_norm`.
-
-    Args:
-        max_norm: a number, a 0-d tensor that is read at every step, or a function of the step.
-    """
+    """Clips all gradients together to one threshold. A Clipper makes this of a plain `max_norm`."""
 
     threshold_settings = ("max_norm",)
 
@@ -197,26 +193,12 @@ class PerTensor(BuiltIn):
 
 
 def as_policy(max_norm: Any) -> Policy:
-    """Make a policy of whatever may stand in the place of a Clipper's threshold.
-
-    Args:
-        max_norm: a policy, or what `Fixed` takes.
-
-    Returns:
-        That policy, or a Fixed one.
-    """
+    """Make a policy of whatever may stand in the place of a Clipper's threshold."""
     if isinstance(max_norm, type) and issubclass(max_norm, Policy):
         raise TypeError(f"max_norm must be a policy, not its class; write {max_norm.__name__}()")
     return max_norm if isinstance(max_norm, Policy) else Fixed(max_norm)
 
 
 def zeros(*shape: int) -> Tensor:
-    """Make float64 zeros on the CPU, for an initial state.
-
-    Args:
-        shape: the sizes, or none for a 0-d tensor.
-
-    Returns:
-        The new tensor.
-    """
+    """Make float64 zeros on the CPU, for an initial state."""
     return torch.zeros(shape, dtype=torch.float64, device="cpu")

@@ -15,7 +15,7 @@ class ClipMeter(BuiltIn):
         thresh: how far above the mean the threshold is, and a norm may count, as a share of it.
         min_max: whether a norm also counts as at most that far below the mean.
         mean: whether to clip to the mean itself.
-        init: whether the mean starts at the first norm, and not at 1.
+        init: whether the mean starts at the first norm. Otherwise it starts at 1.
     """
 
     nonnegative_state = ("value",)
@@ -28,7 +28,7 @@ class ClipMeter(BuiltIn):
         thresh: float = 0.5,
         min_max: bool = False,
         mean: bool = False,
-        init: bool = False,
+        init: bool = True,
     ) -> None:
         self.mom, self.thresh = bounded(mom, "mom", 0, 1), bounded(thresh, "thresh", 0)
         self.min_max, self.mean = flag(min_max, "min_max"), flag(mean, "mean")
@@ -69,7 +69,7 @@ class ZClip(BuiltIn):
     ) -> None:
         self.alpha, self.z_thresh = bounded(alpha, "alpha", 0, 1), bounded(z_thresh, "z_thresh", 0)
         self.warmup_steps = integer(warmup_steps, "warmup_steps", 1)
-        self.max_norm = live_threshold(max_norm, "max_norm", above_zero=True)
+        self.max_norm = live_threshold(max_norm, "max_norm")
 
     def initial_state(self, parameters: int) -> State:
         return {"steps": zeros(), "mean": zeros(), "variance": zeros()}

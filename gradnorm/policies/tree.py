@@ -111,7 +111,7 @@ def at_step(value: Any, step: int) -> Any:
     A threshold is then a float, unless it is a tensor on an accelerator.
     """
     number = value.max_norm if type(value) is Fixed else value
-    if type(number) is float and number >= 0:
+    if type(number) is float and number > 0:
         return value
     if isinstance(value, Policy):
         for name in value.threshold_settings:
@@ -123,13 +123,13 @@ def at_step(value: Any, step: int) -> Any:
     if type(value) is GroupThreshold:
         value = value(step)
     if not callable(value):
-        return arguments.threshold(value, "max_norm")
+        return arguments.policy_threshold(value, "max_norm")
     if is_capturing():
         raise RuntimeError(
             "a CUDA graph would repeat one value of this schedule; give max_norm as a tensor "
             "on the GPU, and fill that before each replay"
         )
-    return arguments.threshold(value(step), f"max_norm at step {step}")
+    return arguments.policy_threshold(value(step), f"max_norm at step {step}")
 
 
 def constant_limits(policy: Any) -> list[Number] | None:
@@ -152,6 +152,12 @@ def thresholds_in(value: Any) -> Iterator[Any]:
             yield from thresholds_in(each)
     else:
         yield value
+
+
+def has_schedule(policy: Policy) -> bool:
+    """Whether any of its thresholds is a function of the step."""
+    limits = (x(0) if type(x) is GroupThreshold else x for x in thresholds_in(policy))
+    return any(map(callable, limits))
 
 
 def have_one_factor(policy: Policy, first: int, second: int, *, identical: bool) -> bool:

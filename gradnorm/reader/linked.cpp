@@ -40,10 +40,11 @@ TensorRef gradient_of(PyObject* tensor) {
   return {nullptr, at::Tensor(gradient).unsafeReleaseTensorImpl()};
 }
 
-// This is the function behind DLPack's exchange API, so both readers refuse the same tensors.
+// This is the function behind DLPack's exchange API, so both readers describe tensors alike.
 bool view(TensorRef tensor, DLTensor& out) try {
   at::toDLPackNonOwning(*Borrowed(impl_of(tensor)), &out);
-  return true;
+  // FSDP1 and offloaders free a storage under its views, whose addresses are then mere offsets.
+  return impl_of(tensor)->unsafe_storage().nbytes() || !impl_of(tensor)->numel();
 } catch (...) {
   PyErr_Clear();  // a subclass's Python code may have raised
   return false;

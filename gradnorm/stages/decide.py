@@ -19,7 +19,7 @@ from ..backends.base import Action, Norms, Write
 from ..backends.structs import DecideArguments, Input, Rule, Scalar, Wire, address, scalar
 from ..policies.base import Decision, Fixed, Policy
 from ..policies.state import StateBlock
-from ..policies.tree import Shape, constant_limits
+from ..policies.tree import Shape, constant_limits, thresholds_in
 from ..tensors import (
     is_capturing,
     move,
@@ -93,7 +93,7 @@ class Decider:
         groups, names = len(shape.members), wire.names
         self.first_name = 1 + groups  # where in `figures` the names' norms start
         self._figures_size = self.first_name + names
-        plan = structs.DecidePlan(
+        tables = structs.DecideTables(
             wire,
             slots=slots,
             groups=groups,
@@ -110,7 +110,7 @@ class Decider:
             history=address(history),
             history_length=0 if history is None else len(history),
         )
-        self._plan = self._struct(plan)
+        self._tables = self._struct(tables)
 
         name_of_slot = [0] * slots  # slots beyond the names are checked, and never written
         for name, slot in enumerate(slot_of_name):
@@ -181,16 +181,20 @@ class Decider:
             if type(policy) is Fixed and not limit[0]:
                 self._fixed = policy.max_norm, rule
         else:
-            prepare = DecideArguments(self._plan, structs.PREPARE, start, scale, norms)
+            prepare = DecideArguments(self._tables, structs.PREPARE, start, scale, norms)
             self.kernels.launch("decide", prepare, self.device)
             shown = figures[1:] if self._shape.members or self._shape.by_name else None
             decision = policy.decide(dict(self._state.stacked), figures[0], shown)
             phases, (thresholds, rule) = structs.CONCLUDE, self._rule_of(decision, figures, held)
+            # A policy that clips to the user's own threshold is not stuck, however hard it clips.
+            if caps := list(dict.fromkeys(thresholds_in(policy))):
+                held.append(stacked := self._stacked(caps))
+                rule = rule._replace(caps=stacked.data_ptr(), cap_count=len(caps))
         values = (self._double if fp64 else self._single).new_empty(1 + 2 * thresholds.size)
         flags = self._bool.new_empty(2)
         report = values.data_ptr(), fp64, flags.data_ptr()
         # DecideArguments, as a plain tuple: naming its fields would take a twentieth of a step.
-        arguments = self._plan, phases, start, scale, norms, rule, unscale, report
+        arguments = self._tables, phases, start, scale, norms, rule, unscale, report
         outcome = Outcome(figures, values, flags, thresholds is self._one)
         return arguments, outcome, thresholds.write, held
 
@@ -205,7 +209,7 @@ class Decider:
         return scalar(number)
 
     def _stacked(self, limits: list[Number]) -> Tensor:
-        """Return the groups' thresholds as one tensor. Numbers are sent only when they change."""
+        """Return thresholds as one tensor. Numbers are sent only when they change."""
         numbers = [0.0 if isinstance(limit, Tensor) else limit for limit in limits]
         if is_capturing():  # a graph keeps the numbers that it captured, so it gets its own copy
             uploaded = upload_doubles(numbers, self.device)

@@ -18,7 +18,7 @@ from ..backends.base import Kernels
 from ..distributed.collectives import collective_device
 from ..distributed.shards import Shards, find_shards, starts_with_dtensor
 from ..distributed.topology import ALONE, Group, Topology
-from ..tensors import CPU, FP64_DTYPES, device_of, first_device
+from ..tensors import CPU, FP64_DTYPES, device_of, first_device, is_freed
 
 _DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _DTYPES |= {torch.complex32, torch.complex64, torch.complex128}
@@ -90,6 +90,8 @@ def _check(item: Any, name: str) -> None:
         raise TypeError(f"{name} holds {item.dtype}; convert it to fp16, bf16, fp32 or fp64")
     if item.is_nested or item.is_mkldnn:
         raise TypeError(f"{name} is a nested or MKL-DNN tensor; convert it to a dense tensor")
+    if is_freed(item):
+        raise ValueError(f"the storage of {name} was freed; call gradnorm before it is offloaded")
 
 
 def gather(

@@ -63,12 +63,12 @@ def _absent_hash(gathered: Gathered, wire: Wire) -> float:
     If all ranks of a mesh agree on them, the weighted hashes add up to 0, and the largest plain
     hash is also the smallest.
     """
-    shards, plan = gathered.shards, gathered.topology.plan
+    shards, reductions = gathered.shards, gathered.topology.reductions
     if shards is None or not (shards.absent or shards.partial):
         return 0.0
     hashes = [(layout, 1 + pow(3, position, 65537)) for layout, position in shards.absent]
     hashes += [(layout, 70001 * shards.layout_of.count(layout)) for layout in shards.partial]
-    weights = plan.weights if wire.exponent_step else plan.everywhere
+    weights = reductions.weights if wire.exponent_step else reductions.everywhere
     return float(sum(code * weights[layout] for layout, code in hashes))
 
 

@@ -1,17 +1,36 @@
-"""A step that was survived leaves a working model."""
+"""A skipped step leaves the model as it was."""
 
 import copy
 import gc
 import math
 import pickle
+from contextlib import nullcontext
 
 import pytest
 import torch
+from cluster import on
+from syncs import no_sync
 from torch import nn, optim
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from gradnorm import Clipper, MasterGrads
+from gradnorm.policies import SkipSpikes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+SOURCES = {
+    "module": lambda model: model,
+    "generator": nn.Module.parameters,
+    "list": lambda model: [*model.parameters()],
+    "groups": lambda model: optim.SGD(model.parameters()).param_groups,
+}
+each_source = pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    return request.param
 
 
 def network():
@@ -28,23 +47,209 @@ def backward(model, pixel=0.0):
 
 
 def statistics(model):
-    return torch.cat([b.cpu().double() for name, b in model.named_buffers() if "running" in name])
+    return torch.cat([b.detach().cpu().double().flatten() for b in model.buffers()])
 
 
 @pytest.mark.parametrize("pixel", [math.nan, math.inf])
 @pytest.mark.parametrize("call", ["step", "before_step", "clip_"])
-def test_running_statistics_go_back_to_their_last_finite_values(pixel, call):
+@each_source
+def test_running_statistics_and_their_counts_go_back(pixel, call, source):
     optimizer = optim.SGD((model := network()).parameters())
-    clipper = Clipper(model)
+    clipper = Clipper(source(model))
     for value in (pixel, 0.0, 1.0, pixel, pixel):
         before = statistics(model)
         backward(model, value)
         moved = statistics(model)
-        assert moved.isfinite().all() == math.isfinite(value)
         report = getattr(clipper, call)(*[optimizer] * (call != "clip_"))
-        assert torch.equal(statistics(model), moved.where(moved.isfinite(), before))
-        assert report.skipped != math.isfinite(value)
-    assert model.eval()(torch.ones(1, 1, 5, 5)).isfinite().all()
+        assert report.skipped != math.isfinite(value) and not torch.equal(moved, before)
+        assert torch.equal(statistics(model), before if report.skipped else moved)
+
+
+class Averaging(nn.Module):
+    """Keeps an average of its inputs, as a codebook does."""
+
+    def __init__(self, write, persistent=True):
+        super().__init__()
+        self.weight, self.write = nn.Parameter(torch.ones(3)), write
+        self.register_buffer("average", torch.zeros(3, 2).T, persistent)
+
+    def forward(self, x):
+        self.write(self, x.detach().clone())
+        return (self.weight * x).sum()
+
+
+WRITES = {
+    "in place": lambda module, x: module.average.lerp_(x, 0.5),
+    "through data": lambda module, x: module.average.data.lerp_(x, 0.5),
+    "new data": lambda module, x: setattr(module.average, "data", module.average.lerp(x, 0.5)),
+    "new tensor": lambda module, x: setattr(module, "average", module.average.lerp(x, 0.5)),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+@pytest.mark.parametrize("persistent", [True, False])
+def test_any_write_of_forward_is_undone_after_nan_and_after_a_spike(place, write, persistent):
+    model = Averaging(write, persistent).to(place)
+    clipper = Clipper(model, SkipSpikes(window=4, warmup_steps=2))
+    expected = torch.zeros(2, 3, dtype=torch.float64)
+    for value in (math.nan, 1, 2, 1, 2, 1, 2, math.nan, 1e30, 1):
+        model.zero_grad()
+        for x in (value, 1):  # the second micro-batch must not hide the first
+            model(torch.full((2, 3), float(x), device=place)).backward()
+        with no_sync() if place == "cuda" and value == 1e30 else nullcontext():
+            report = clipper.clip_()
+        assert report.skipped == (value not in (1, 2))
+        expected = expected if report.skipped else expected / 4 + value / 4 + 1 / 2
+        assert torch.equal(model.average.cpu().double(), expected)
+
+
+def test_a_users_tensor_that_became_a_buffer_is_not_overwritten():
+    model = Averaging(None)
+    model.write = lambda module, _: setattr(module, "average", batch)
+    clipper = Clipper(model)
+    model(batch := torch.full((3, 2), math.nan).T).backward()
+    assert clipper.clip_().skipped and not model.average.any() and batch.isnan().all()
+
+
+@pytest.mark.parametrize("when", ["before", "after evaluating", "between", "after"])
+def test_writes_from_outside_forward_stay(place, when):
+    clipper = Clipper(model := network().to(place))
+    backward(model), clipper.clip_()
+    variance = model[1].running_var.clone()
+
+    def write(now):
+        if when == now:
+            (model[1].running_mean.data if now == "before" else model[1].running_mean).fill_(7)
+
+    write("before")
+    with torch.no_grad():
+        model.eval()(torch.ones(1, 1, 5, 5, device=place))
+    write("after evaluating")
+    backward(model.train(), math.nan)
+    write("between")
+    backward(model, math.nan)
+    write("after")
+    assert clipper.clip_().skipped
+    assert (model[1].running_mean == 7).all() and torch.equal(model[1].running_var, variance)
+
+
+@pytest.mark.parametrize("kind", ["grows", "grows, persistent", "in place", "new tensor"])
+def test_a_cache_that_forward_rebuilt_stays(kind):
+    def rebuild(module, x):
+        if len(x) > module.length:
+            module.length = len(x)
+            table = torch.arange(len(x) if "grows" in kind else 6) * float(len(x))
+            module.table = module.table.copy_(table) if kind == "in place" else table
+
+    model = Averaging(rebuild)
+    model.register_buffer(
+        "table", torch.zeros(6 * ("grows" not in kind) or 2), "persistent" in kind
+    )
+    model.length, clipper = 2, Clipper(model)
+    model(torch.full((4, 3), math.nan)).backward()
+    assert clipper.clip_().skipped and model.table[:4].tolist() == [0, 4, 8, 12]
+
+
+def test_the_dynamic_rotary_table_of_a_llama_stays():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    config = LlamaConfig(
+        vocab_size=9, hidden_size=8, intermediate_size=8, num_hidden_layers=1,
+        num_attention_heads=1, max_position_embeddings=4, rope_parameters=rope,
+    )  # fmt: skip
+    clipper = Clipper(model := LlamaForCausalLM(config))
+    first = model.model.rotary_emb.inv_freq.clone()
+    (model(torch.ones(1, 16).long()).logits.sum() * math.nan).backward()
+    rebuilt = model.model.rotary_emb.inv_freq.clone()
+    assert clipper.clip_().skipped and not torch.equal(rebuilt, first)
+    assert torch.equal(model.model.rotary_emb.inv_freq, rebuilt)
+
+
+class Operations(TorchDispatchMode):
+    def __enter__(self):
+        self.names = []
+        return super().__enter__()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names.append(str(function))
+        return function(*args, **kwargs or {})
+
+
+def test_a_constant_is_not_saved_until_it_is_written_after_all():
+    model = Averaging(lambda *_: None)
+    clipper = Clipper(model, history=0)
+
+    def step(value=1.0):
+        model.zero_grad()
+        with Operations() as operations:
+            model(torch.full((2, 3), value)).backward()
+            clipper.clip_()
+        return [name for name in operations.names if "cat" in name or "copy" in name]
+
+    copies = [step() for _ in range(7)]
+    assert copies[0] and not any(copies[4:])
+    assert not clipper._stepper.model.buffers.saved
+    model.write = WRITES["through data"]
+    step(), step(), step(math.nan)
+    assert (model.average == 0.75).all()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_passes_that_checkpointing_runs_again_are_undone(reentrant):
+    clipper = Clipper(model := network())
+    before, images = statistics(model), torch.full((4, 1, 5, 5), math.nan, requires_grad=True)
+    model[3:](checkpoint(model[:3], images, use_reentrant=reentrant)).sum().backward()
+    assert clipper.clip_().skipped and torch.equal(statistics(model), before)
+
+
+@pytest.mark.parametrize("how", ["module", "in place", "function"])
+@pytest.mark.parametrize("source", ["module", "list"])
+def test_a_compiled_model_is_restored_and_compiled_once(how, source):
+    def count(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    model, graphs, options = network(), [], {"backend": count, "fullgraph": True}
+    clipper, run = Clipper(SOURCES[source](model)), model
+    if how == "in place":
+        model = run = type("Own", (nn.Sequential,), {"forward": lambda self, x: self[0](x)})(model)
+        model.compile(**options)
+    else:
+        run = torch.compile(model if how == "module" else lambda x: model(x), **options)
+    for pixel in (math.nan, 0, 1, math.nan, 0):
+        if how == "module":
+            model[1].running_var.fill_(7)
+        before = statistics(model)
+        model.zero_grad()
+        run(torch.randn(4, 1, 5, 5) + pixel)[:, :, 0].sum().backward()
+        assert (
+            bool(clipper.clip_().skipped)
+            == torch.equal(statistics(model), before)
+            == (pixel != pixel)
+        )
+    assert len(graphs) == 1
+
+
+def test_a_skip_inside_a_closure_undoes_all_its_passes():
+    def closure():
+        backward(model, next(pixels))
+        return torch.tensor(1.0)
+
+    clipper = Clipper(model := network())
+    before, pixels = statistics(model), iter([0.0, math.nan])
+    assert clipper.step(optim.LBFGS(model.parameters()), closure=closure).skipped
+    assert torch.equal(statistics(model), before)
+
+
+@on(2, nccl=False)
+def test_ddps_broadcast_between_micro_batches_is_no_write_from_outside(ranks):
+    clipper = Clipper(model := network())
+    wrapped, before = DistributedDataParallel(model), statistics(model)
+    for pixel in (0.0 if ranks.rank else math.nan, 0.0):
+        wrapped(torch.randn(4, 1, 5, 5) + pixel).sum().backward()
+    assert clipper.clip_().skipped and torch.equal(statistics(model), before)
 
 
 def trained_network():
@@ -109,22 +314,17 @@ def test_a_graph_that_is_kept_can_be_run_backward_again():
 
 
 def test_the_model_keeps_no_trace_of_the_clipper():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
     clipper = Clipper(model := network(), history=0)
+    backward(model), clipper.clip_()
+    assert not any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
+    with model[2].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        backward(model)
     assert b"gradnorm" not in pickle.dumps(model)
-    load(pickle.loads(pickle.dumps(model)))
+    load(twin := pickle.loads(pickle.dumps(model)))
+    backward(twin)
     del clipper
     gc.collect()
     assert not model[1]._load_state_dict_post_hooks
-
-
-def test_other_buffers_that_turn_are_named_once():
-    model = network()
-    for name, value in {"mask": -math.inf, "average": 0.0, "bound": math.inf, "count": 1}.items():
-        model[0].register_buffer(name, torch.full((2,), value))
-    clipper = Clipper(model)
-    backward(model, math.nan)
-    clipper.clip_()
-    model[0].average, model[0].bound = model[0].average + math.inf, model[0].bound * 0
-    with pytest.warns(UserWarning, match=r"buffers '0.average', '0.bound'\. "):
-        clipper.clip_()
-    assert clipper.clip_().skipped and model[0].average.isinf().all()

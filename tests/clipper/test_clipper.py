@@ -55,9 +55,18 @@ def test_unscaling_that_would_overflow_is_skipped(device):
     assert report.found_nonfinite and report.skipped and gradient.isfinite()
 
 
-def test_unscaling_fp16_in_place_warns():
-    with pytest.warns(UserWarning, match="unscale=False"):
-        Clipper(holding(*worked_example(dtype=torch.float16))).clip_(2)
+def test_unscaling_fp16_in_place_is_refused():
+    gradient = torch.tensor([3, 2**-14], dtype=torch.float16)
+    with pytest.raises(ValueError, match="unscale=False"):
+        Clipper(holding(gradient), "inf").clip_(4096)
+    assert Clipper(holding(gradient), "inf").clip_(4096, unscale=False).total_norm == 3 / 4096
+    assert Clipper(holding(gradient), "inf").clip_(1).total_norm == 3 and gradient[1] == 2**-14
+
+
+def test_finite_gradients_whose_norm_overflows_are_clipped_and_skipped(device):
+    gradient = torch.full((4,), 3e38, device=device)
+    assert Clipper(holding(gradient)).clip_().skipped
+    assert gradient.tolist() == pytest.approx([0.5] * 4)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
@@ -79,7 +88,7 @@ def test_nonfinite_modes(device, bad, mode):
         assert all(gradient.isnan().all() for gradient in gradients)
     else:
         assert all(map(same_bits, gradients, before))
-    assert clipper.state_dict()["state"]["value"] == 1
+    assert clipper.state_dict()["state"]["value"] == 0
     assert clipper.skipped_steps == (mode != "RAISE")
 
 
@@ -321,7 +330,7 @@ def test_a_finite_spike_is_not_poisoned(device):
 
 
 def test_a_skip_does_not_end_a_run_of_heavy_steps(device):
-    policy = gradnorm.policies.ClipMeter(mom=1, thresh=0)
+    policy = gradnorm.policies.ClipMeter(mom=1, thresh=0, init=False)
     clipper = Clipper(holding(gradient := torch.ones(1, device=device)), policy)
     for size in (9, 9, math.nan, 9):
         gradient.fill_(size)

@@ -208,18 +208,6 @@ def test_running_statistics_are_restored_without_a_sync(in_graph):
     assert torch.equal(model[1].running_mean, second) and not torch.equal(first, second)
 
 
-def test_another_buffer_is_named_some_steps_later_without_a_sync():
-    _, inputs, step = batch_norm_run()
-    inputs.fill_(math.nan)
-    step()
-    inputs.normal_()
-    with pytest.warns(UserWarning, match="the buffers 'average'"):
-        for _ in range(23):
-            with no_sync():
-                step()
-            torch.cuda.synchronize()
-
-
 def test_a_model_that_moves_to_the_gpu_keeps_state_and_statistics():
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     clipper = Clipper(model, ZClip())

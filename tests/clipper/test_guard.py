@@ -110,10 +110,16 @@ def test_two_wrappers_that_each_update_the_scaler():
     assert_weights(model, [-0.6, 0, 0, -0.8])
 
 
-def test_a_hidden_optimizer_that_was_unscaled_is_known_by_its_groups():
+def test_a_wrapper_whose_hidden_optimizer_was_unscaled_is_refused():
     model, scaler, inner, wrapper = scaled_step(Hidden)
     scaler.unscale_(inner)
-    assert Clipper(model).step(wrapper, scaler).total_norm == 5
+    with pytest.raises(RuntimeError, match="give both calls the same object"):
+        Clipper(model).before_step(wrapper, scaler)
+    scaler.update()
+    model.zero_grad()
+    scaler.scale(loss_of(model)).backward()
+    scaler.unscale_(inner)
+    assert Clipper(model).step(inner, scaler).total_norm == 5
     assert_weights(model, CLIPPED)
 
 

@@ -1,4 +1,4 @@
-"""An exception at every Python call inside a step: what follows is right, or raises."""
+"""An exception at every Python call inside a step: what follows is right, is skipped, or raises."""
 
 import gc
 import sys
@@ -14,8 +14,8 @@ from torch import nn, optim
 
 import gradnorm.optim
 from gradnorm import Clipper
-from gradnorm.clipper.step import Stepper
 from gradnorm.policies import ClipMeter
+from gradnorm.stepping.step import Stepper
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::pytest.PytestUnraisableExceptionWarning", "ignore:grad and param do not obey"
@@ -37,7 +37,7 @@ def failing_at(call):
             outcome["inside"] = False
         if event != "call" or not caller.startswith("gradnorm."):
             return
-        outcome["inside"] |= caller == "gradnorm.clipper.step"
+        outcome["inside"] |= caller == "gradnorm.stepping.step"
         # Nobody can tell whether torch had begun the all-reduce that it was called for.
         is_collective = frame.f_globals["__name__"] == "torch.distributed.c10d_logger"
         if outcome["inside"] and not is_collective and next(calls) == call:
@@ -75,10 +75,14 @@ def adamw(parameters):
 
 
 class Run:
-    """The gradient is [3, 4] in two parameters, of which the second fits no table."""
+    """The gradient is [3, 4] in two parameters, of which the second fits no table.
 
-    def __init__(self, optimizers, scaled, strided=False, **settings):
+    `many` adds so many others that a second thread measures them.
+    """
+
+    def __init__(self, optimizers, scaled, strided=False, many=False, **settings):
         self.model = nn.ParameterList([torch.zeros(2), torch.zeros(4)[:: 1 + strided]])
+        self.model.extend(torch.zeros(4096) for _ in range(130 * many))
         self.scaler = torch.amp.GradScaler("cpu", 1024, enabled=scaled)
         self.inner = OPTIMIZERS[optimizers](list(self.model))
         wrapped = optimizers == "wrapper"
@@ -87,6 +91,8 @@ class Run:
 
     def backward(self):
         self.scaler.scale(3 * self.model[0][0] + 4 * self.model[1][0]).backward()
+        for each in self.model[2:]:
+            each.grad = torch.zeros(4096)
         if self.strided and self.model[1].grad.is_contiguous():
             self.model[1].grad = self.model[1].grad.repeat_interleave(2)[::2]
 
@@ -99,7 +105,7 @@ class Run:
         return report
 
     def weights(self):
-        return torch.stack([each[0] for each in self.model]).detach()
+        return torch.stack([each[0] for each in self.model[:2]]).detach()
 
 
 OPTIMIZERS = {
@@ -171,7 +177,9 @@ def test_one_process(optimizers, scaled, how, strided):
             try:
                 report = run.step(how.replace("unscale first", "step"))
             except RuntimeError as error:
-                assert "Zero them" in str(error) or "scaler.update()" in str(error)
+                assert "scaler.update()" in str(error)
+                report = None
+            if report is None or report.skipped:
                 assert torch.equal(run.weights(), before)
                 refusals[go_on] += 1
             else:
@@ -179,8 +187,23 @@ def test_one_process(optimizers, scaled, how, strided):
                 torch.testing.assert_close(run.weights() - start, ONE_STEP)
         if not outcome["reached"]:
             break
-    assert call > 50 and 0 < refusals[retry] < call
-    assert how == "unscale first" or not refusals[next_batch]
+    assert call > 50 and refusals[retry]
+    assert how == "unscale first" or not (refusals[next_batch] or refusals[zeroed_in_place])
+    assert how == "unscale first" or refusals[retry] < call
+
+
+@pytest.mark.parametrize("optimizers", ["sgd", "adamw"])
+def test_a_retry_and_a_second_unscale_with_a_second_measuring_thread(two_threads, optimizers):
+    run = Run(optimizers, True, many=True)
+    run.backward()
+    with run.inner[0].register_step_post_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        run.step()
+    assert run.step().skipped
+    torch.testing.assert_close(run.weights(), ONE_STEP)
+    run.scaler.update(), next_batch(run)
+    assert run.step("before_step").total_norm == 5
+    with pytest.raises(RuntimeError, match="already unscaled"):
+        run.clipper.step(sgd(run.model), run.scaler)
 
 
 @on(2, nccl=False)
@@ -225,22 +248,22 @@ def out_of_memory(scaled=True):
     return model, scaler, optimizer, clipper
 
 
-def test_the_scaler_does_not_unscale_again_after_a_failed_step():
-    _, scaler, optimizer, _ = out_of_memory()
-    with pytest.raises(RuntimeError, match="already been called"):
-        scaler.step(optimizer)
+def test_the_scaler_skips_the_gradients_of_a_failed_step():
+    model, scaler, optimizer, _ = out_of_memory()
+    scaler.step(optimizer)
+    assert_weights(model, [0, 0])
+
+
+def test_a_failed_step_leaves_the_loss_scale_as_it_is():
+    scaler = out_of_memory()[1]
     scaler.update()
     assert scaler.get_scale() == 1024
 
 
-def test_a_loop_that_zeroes_in_place_loses_one_more_batch():
+def test_a_loop_that_zeroes_in_place_goes_on():
     model, scaler, optimizer, clipper = out_of_memory()
-    for is_refused in (True, False):
-        optimizer.zero_grad(set_to_none=False)
-        scaler.scale(loss_of(model)).backward()
-        for _ in range(2 * is_refused):  # trying again does not get round it
-            with pytest.raises(RuntimeError, match="Zero them"):
-                clipper.step(optimizer, scaler)
+    optimizer.zero_grad(set_to_none=False)
+    scaler.scale(loss_of(model)).backward()
     assert clipper.step(optimizer, scaler).total_norm == 5
     assert_weights(model, CLIPPED)
 
@@ -254,7 +277,7 @@ def test_a_trainers_step_that_fails_does_not_leave_the_next_batch_scaled():
         scaler.step(optimizer)
     optimizer.zero_grad()
     scaler.scale(loss_of(model)).backward()
-    with pytest.raises(RuntimeError, match="have changed since"):
+    with pytest.raises(RuntimeError, match=r"call scaler\.update"):
         clipper.before_step(optimizer, scaler)
 
 

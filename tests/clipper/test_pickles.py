@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+import threading
 
 import pytest
 import torch
@@ -31,10 +32,20 @@ def test_a_model_that_holds_a_lambda_leaves_its_parameters():
     norm_of_a_step(model, clipper)
     weight, twin = pickled((model.weight, clipper))
     weight.grad = torch.tensor([[6.0, 8.0]])
-    assert twin.clip_().max_norm.item() == pytest.approx(1.5 * 1.05**2)
+    assert twin.clip_().max_norm.item() == pytest.approx(1.5 * 5 * 1.05)
     model, twin = copy.deepcopy((model, clipper))  # a lambda can be copied, so the model comes too
     model.weight = nn.Parameter(torch.zeros(1, 2))
     assert norm_of_a_step(model, twin) == 5
+
+
+def test_a_model_that_cannot_be_copied_leaves_its_parameters():
+    model = net()
+    model.lock = threading.Lock()
+    norm_of_a_step(model, clipper := Clipper(model, ClipMeter()))
+    weight, twin = copy.deepcopy((model.weight, clipper))
+    weight.grad = torch.tensor([[6.0, 8.0]])
+    report = twin.clip_()
+    assert report.total_norm == 10 and report.max_norm.item() == pytest.approx(1.5 * 5 * 1.05)
 
 
 def test_a_lambda_for_counted_leaves_its_answers():

@@ -54,13 +54,15 @@ def scaled_backward(scaler, *parameters):
 
 @pytest.mark.parametrize("make", [sgd, adamw])
 @pytest.mark.parametrize("tied", [True, False], ids=["parameter", "buffer"])
-@pytest.mark.parametrize("sound_steps", [0, 3])
-def test_a_second_call_does_not_unscale_a_shared_gradient_again(device, make, tied, sound_steps):
+@pytest.mark.parametrize(("sound_steps", "was_alone"), [(0, False), (3, False), (3, True)])
+def test_a_second_call_does_not_unscale_a_shared_gradient_again(
+    device, make, tied, sound_steps, was_alone
+):
     a, b = (nn.Parameter(torch.zeros(2, device=device)) for _ in range(2))
     b, scaler = a if tied else b, torch.amp.GradScaler(device.type, 1024)
-    calls = [(a, Clipper([a], 10), sgd([a])), (b, Clipper({"shared": b}, 10), make([b]))]
+    calls = [(a, Clipper([a], 10), make([a])), (b, Clipper({"shared": b}, 10), make([b]))]
     for _ in range(sound_steps):  # as in a GAN, each call has a backward pass of its own
-        for parameter, clipper, optimizer in calls:
+        for parameter, clipper, optimizer in calls[: 1 if was_alone else 2]:
             scaled_backward(scaler, parameter)
             assert clipper.step(optimizer, scaler).total_norm.item() == pytest.approx(5)
         scaler.update()
@@ -79,7 +81,8 @@ def test_a_second_call_takes_a_shared_gradient_that_is_scaled(device):
     scaler, clipper = torch.amp.GradScaler(device.type, 1024), Clipper([weight], 10)
     optimizers = adamw([weight]), sgd([weight]), sgd([weight])
     scaled_backward(scaler, weight)
-    clipper.step(optimizers[0], scaler)  # it leaves the gradient as it was
+    clipper.step(optimizers[0], scaler, zero_grad=True)
+    scaled_backward(scaler, weight)
     clipper.step(optimizers[1], scaler)
     optimizers[2].zero_grad(set_to_none=False)
     scaler.scale(weight @ torch.tensor([3.0, 4.0], device=device)).backward()

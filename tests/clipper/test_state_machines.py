@@ -1,7 +1,8 @@
 """Random training programs, against a float64 loop.
 
 After every action the weights match the reference, or an expected error came first and nothing
-changed. GRADNORM_EXAMPLES sets how many programs each machine runs.
+changed. So do the gradients after a step and the buffers after a skip, with every optimizer and
+every source of the Clipper. GRADNORM_EXAMPLES sets how many programs each machine runs.
 """
 
 import copy
@@ -56,6 +57,13 @@ POLICIES = {
     "ClipMeter": policies.ClipMeter,
     "PerGroup": lambda: policies.PerGroup({f"{GROUP_PREFIX}*": GROUP_LIMIT}),
 }
+SOURCES = {
+    "module": lambda model, masters: model,
+    "masters": lambda model, masters: masters or model,
+    "generator": lambda model, masters: model.named_parameters(),
+    "list": lambda model, masters: list(model.named_parameters()),
+}
+PADDING = 130, 4096  # parameters and their size: enough for the second measuring thread
 ZEROINGS = ["model", "optimizer", "model in place", "optimizer in place", "each", "masters"]
 choice, picks, seeds = st.sampled_from, st.integers(0, 11), st.integers(0, 999)
 
@@ -63,17 +71,23 @@ choice, picks, seeds = st.sampled_from, st.integers(0, 11), st.integers(0, 999)
 class Model(nn.Module):
     """Its gradients are its inputs, which every dtype holds exactly."""
 
-    def __init__(self, device):
+    def __init__(self, device, padding):
         super().__init__()
+        self.padding = [f"padding{at}" for at in range(padding)]
+        for name in self.padding:
+            setattr(self, name, nn.Parameter(torch.zeros(PADDING[1], device=device)))
         self.norm = nn.BatchNorm1d(SIZE, affine=False, device=device)
 
     def forward(self, gradients):
         gradients = {name: g.to(self.norm.running_mean) for name, g in gradients.items()}
         self.norm(torch.stack([*gradients.values()] * 2))
-        return sum((getattr(self, name).float() * g).sum() for name, g in gradients.items())
+        loss = sum((getattr(self, name).float() * g).sum() for name, g in gradients.items())
+        if self.padding:
+            loss = loss + torch.cat([getattr(self, name) for name in self.padding])[:0].sum()
+        return loss
 
     def statistics(self):
-        return torch.cat([self.norm.running_mean, self.norm.running_var])
+        return torch.cat([each.view(-1) for each in self.norm.buffers()])
 
 
 class Forwarding:
@@ -150,8 +164,9 @@ class Training(RuleBasedStateMachine):
     Every rank draws the same program, and keeps the reference of the whole model.
     """
 
-    def __init__(self, layout, wrappers, device):
+    def __init__(self, layout, wrappers, device, padding):
         super().__init__()
+        self.padding = padding
         self.layout, self.wrappers, self.device = layout, wrappers, device
         self.rank, self.world = (0, 1) if layout == "alone" else (dist.get_rank(), 2)
 
@@ -160,12 +175,12 @@ class Training(RuleBasedStateMachine):
         policy=choice(list(POLICIES)),
         dtype=choice([torch.float32, torch.bfloat16, torch.float16]),
         scaled=st.booleans(),
-        from_masters=st.booleans(),
+        source=choice(list(SOURCES)),
         wrapper=picks,
     )
-    def start(self, optimizer, policy, dtype, scaled, from_masters, wrapper):
+    def start(self, optimizer, policy, dtype, scaled, source, wrapper):
         self.kind, self.dtype, self.scaled = optimizer, dtype, scaled
-        self.from_masters, self.wrapper = from_masters, self.wrappers[wrapper % len(self.wrappers)]
+        self.source, self.wrapper = source, self.wrappers[wrapper % len(self.wrappers)]
         self.reference = Reference(optimizer.split()[0], policy)
         self.entries, self.added = self.reference.entries, 0
         for base in ("always", "b", "c", "frozen"):
@@ -174,6 +189,7 @@ class Training(RuleBasedStateMachine):
                 self.entries[name] = Entry(torch.ones(SIZE).double(), trainable, trainable)
         self.never_trained = set(self.names_of("frozen"))  # and so without a master
         self.groups = [[n for n in self.own() if self.entries[n].stepped]]
+        self.groups[0] += Model("meta", self.padding).padding
         self.build()
 
     # The program under test.
@@ -206,8 +222,8 @@ class Training(RuleBasedStateMachine):
         return named | dict(self.masters.named_parameters()) if self.masters else named
 
     def build(self):
-        self.model = Model(self.device)
-        self.last_finite = self.model.statistics()
+        self.model = Model(self.device, self.padding)
+        self.earlier = None  # the buffers before this step's first pass
         for name in self.own():
             self.new_parameter(name)
             getattr(self.model, name).requires_grad_(name not in self.never_trained)
@@ -225,11 +241,14 @@ class Training(RuleBasedStateMachine):
         self.scaler = torch.amp.GradScaler(self.device, 256, enabled=self.scaled)
         shared = {"split": "group", "ddp": "replicas"}.get(self.layout)
         self.clipper = Clipper(
-            self.masters if self.masters and self.from_masters else self.model,
+            SOURCES[self.source](self.model, self.masters),
             POLICIES[self.reference.policy](),
             **({shared: dist.group.WORLD} if shared else {}),
         )
         self.wrap()
+        with torch.no_grad():  # a list's module is known once it has run
+            self.model.eval()({self.own()[0]: self.ones()})
+        self.model.train()
 
     def wrap(self):
         self.wrapped = WRAPPERS[self.wrapper](self.optimizer, self.scaler)
@@ -261,15 +280,12 @@ class Training(RuleBasedStateMachine):
                 self.entries[name].accumulate(gradient / (2 if self.layout == "ddp" else 1))
 
         def run():
+            self.earlier = self.model.statistics() if self.earlier is None else self.earlier
             loss = self.forward(batches[self.rank])
             self.scaler.scale(loss).backward()
             return loss
 
         return run
-
-    def healed_statistics(self):
-        current = self.model.statistics()
-        return current.where(current.isfinite(), self.last_finite)
 
     def share_a_gradient(self, seed):
         """Make two gradients that get one factor the same memory. Returns whether there are two."""
@@ -376,7 +392,6 @@ class Training(RuleBasedStateMachine):
             self.entries[name].weight = value.double()
             if self.own([name]) and through_model:
                 self.model.load_state_dict({name: value}, strict=False)
-                self.last_finite = self.healed_statistics()  # any load renews the Clipper's copy
             elif self.own([name]):
                 self.weights()[name].data.copy_(value)
 
@@ -389,7 +404,6 @@ class Training(RuleBasedStateMachine):
         self.build()
         for part, state in zip([*parts(), self.clipper], saved, strict=True):
             part.load_state_dict(state)
-        self.last_finite = self.healed_statistics()
         self.forget_gradients()
 
     @precondition(lambda self: self.layout == "alone")  # a process group cannot be copied
@@ -406,8 +420,9 @@ class Training(RuleBasedStateMachine):
         spoiled=choice([None] * 6 + [math.nan, math.inf]),
         then=choice([*ZEROINGS, "keep"]),
         share=st.booleans(),
+        zero_grad=choice([False, False, True]),
     )
-    def step(self, how, seed, spoiled, then, share):
+    def step(self, how, seed, spoiled, then, share, zero_grad):
         run = self.draw(seed, spoiled)
         ours = self.wrapper in ("none", "accelerate")
         if how == "closure" and self.scaled and not ours:
@@ -423,22 +438,36 @@ class Training(RuleBasedStateMachine):
             return
         if share and how in ("step", "before_step") and self.share_a_gradient(seed):
             then = "model"  # the next backward must not add to both at once
-        expected = None if how == "closure" else self.healed_statistics()
-        report = self.run_step(how, run)
-        self.last_finite = self.model.statistics()
-        assert self.last_finite.isfinite().all()
-        assert expected is None or torch.equal(self.last_finite, expected)
+        zero_grad &= how != "before_step"
+        moved = None if how == "closure" else self.model.statistics()
+        report = self.run_step(how, run, zero_grad)
+        expected, self.earlier = self.earlier if report.skipped else moved, None
+        if expected is not None:
+            torch.testing.assert_close(
+                self.model.statistics(), expected, rtol=0, atol=0, equal_nan=True
+            )
         norm = self.reference.step()
         assert report.skipped == (not math.isfinite(norm))
         assert report.skipped or report.total_norm.item() == pytest.approx(norm, 1e-5, 1e-6)
         if not report.skipped:  # at once, and not only when the model is next used
             self.assert_model_is_current(dict(self.model.named_parameters()))
-        # Otherwise the gradients are left scaled, unclipped or dropped, each as documented.
-        if then == "keep" and not (self.scaled or report.skipped or "gradnorm" in self.kind):
+        for entry in self.entries.values():
+            entry.gradient = None if zero_grad and entry.stepped else entry.gradient
+        if not report.skipped:
+            self.assert_gradients_match()
+        if then == "keep" and not (self.scaled or report.skipped):
             return
         self.zero("model" if then == "keep" or report.skipped or unstepped else then)
 
-    def run_step(self, how, closure):
+    def assert_gradients_match(self):
+        for name in self.own():
+            found, expected = getattr(self.model, name).grad, self.entries[name].gradient
+            assert (found is None) == (expected is None), name
+            assert found is None or found.tolist() == pytest.approx(
+                expected.tolist(), 1e-5, 1e-6
+            ), name
+
+    def run_step(self, how, closure, zero_grad=False):
         updates = self.wrapper in UPDATING
         if how == "unscale first":
             self.scaler.unscale_(self.optimizer)
@@ -451,7 +480,7 @@ class Training(RuleBasedStateMachine):
         else:
             scaler = None if how == "no scaler given" and updates else self.scaler
             closure = closure if how == "closure" else None
-            report = self.clipper.step(self.wrapped, scaler, closure=closure)
+            report = self.clipper.step(self.wrapped, scaler, closure=closure, zero_grad=zero_grad)
         if not updates:
             self.scaler.update()
         return report
@@ -476,12 +505,12 @@ class Training(RuleBasedStateMachine):
             assert_same_everywhere(found)
 
 
-def run_machine(layout, wrappers, examples, device="cpu"):
+def run_machine(layout, wrappers, examples, device="cpu", padding=0):
     phases = [Phase.generate, *([Phase.shrink] if layout == "alone" else [])]  # or ranks diverge
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         run_state_machine_as_test(
-            lambda: Training(layout, wrappers, device),
+            lambda: Training(layout, wrappers, device, padding),
             settings=settings(
                 max_examples=int(os.environ.get("GRADNORM_EXAMPLES", examples)),
                 stateful_step_count=25,
@@ -504,6 +533,10 @@ def test_one_process(wrapper):
         AcceleratorState._reset_state(reset_partial_state=True)
         Accelerator(cpu=True)
     run_machine("alone", [wrapper], examples=40 if wrapper == "none" else 12)
+
+
+def test_with_a_second_measuring_thread(two_threads):
+    run_machine("alone", ["none", "none", "with scaler", "hiding"], examples=12, padding=PADDING[0])
 
 
 @pytest.mark.gpu

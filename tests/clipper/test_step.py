@@ -9,8 +9,10 @@ import pytest
 import torch
 from torch import nn, optim
 
+import gradnorm
 from gradnorm import Clipper, MasterGrads
 from gradnorm.backends import kernels_for
+from gradnorm.policies import SkipSpikes
 
 OPTIMIZERS = {
     "AdamW": partial(optim.AdamW, lr=1e-2),
@@ -252,3 +254,45 @@ def test_the_loss_scale_does_not_stay_on_a_fused_optimizer():
     oracle.loss_of(model).backward()
     optimizer.step()
     oracle.assert_weights(model, [-6, -8])
+
+
+MAKERS = OPTIMIZERS | {"ours": gradnorm.optim.AdamW}
+
+
+@pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.parametrize("source", ["module", "generator", "list", "groups"])
+def test_the_gradients_after_a_step_and_after_a_skipped_spike(place, name, source):
+    model, scaler = oracle.net().to(place), torch.amp.GradScaler(place, 65536)
+    optimizer = MAKERS[name](model.parameters())
+    given = {
+        "generator": model.parameters(),
+        "list": [model.weight],
+        "groups": optimizer.param_groups,
+    }
+    clipper = Clipper(given.get(source, model), SkipSpikes(window=2, warmup_steps=2))
+    for size in (1, 1, 1, 100):
+        optimizer.zero_grad()
+        scaler.scale(model(torch.tensor([3.0, 4.0], device=place) * size)).backward()
+        before = model.weight.clone()
+        assert (
+            clipper.step(optimizer, scaler).skipped
+            == torch.equal(model.weight, before)
+            == (size > 1)
+        )
+        assert model.weight.grad[0].tolist() == pytest.approx([0.6, 0.8])
+        scaler.update()
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_zero_grad_drops_the_gradients_and_changes_no_result(place, name):
+    results = []
+    for zero_grad in (False, "True"):
+        optimizer = MAKERS[name]((model := network(place)).parameters())
+        clipper = Clipper(model, 0.1)
+        for step in range(4):
+            (loss_of(model, step) * (math.nan if step == 2 else 1)).backward()
+            clipper.step(optimizer, zero_grad=zero_grad)
+            assert all((p.grad is None) == bool(zero_grad) for p in model.parameters())
+            optimizer.zero_grad()
+        results.append(snapshot(model, optimizer))
+    torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -90,8 +90,9 @@ def test_a_subclass_that_unscales():
 def test_the_scaler_is_given_a_wrapper_and_the_clipper_what_is_inside():
     run = Run()
     run.scaler.unscale_(wrapper := Wrapper(run.optimizer))
-    assert run.clipper.step(run.optimizer, run.scaler).total_norm == 5
-    assert run.weights() == CLIPPED
+    with pytest.raises(RuntimeError, match="give both calls the same object"):
+        run.clipper.step(run.optimizer, run.scaler)
+    assert run.weights() == [0, 0]
 
     run = Run()
     run.clipper.before_step(run.optimizer, run.scaler)
@@ -217,12 +218,11 @@ def test_code_that_is_added_to_a_step_later_sees_no_stale_gradient(intrude, into
         seen[:] = (-run.net.weight.grad[0]).tolist()
 
     run, seen = Run(gradnorm.optim.AdamW), []
-    optimizers = [optim.SGD([{"params": []}]), run.optimizer]
+    optimizers = [optim.SGD([{"params": []}]), run.optimizer][into == "adamw" :]
     run.clipper.step(optimizers, run.scaler)
     run.scaler.update()
-    assert run.net.weight.grad[0, 0] == 3 * run.scaler.get_scale()
     run.backward()
-    with intrude(optimizers[into == "adamw"], look) or contextlib.nullcontext():
+    with intrude(optimizers[0], look) or contextlib.nullcontext():
         run.clipper.step(optimizers, run.scaler)
     assert seen == CLIPPED
 

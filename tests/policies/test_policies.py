@@ -3,6 +3,7 @@
 import io
 import math
 import statistics
+from typing import NamedTuple
 
 import numpy as np
 import oracle
@@ -12,10 +13,14 @@ import torch
 from gradnorm import Clipper
 from gradnorm.policies import AdaGC, AutoClip, ClipMeter, Decision, Policy, SkipSpikes, ZClip
 
-# A rule is a generator. It is sent each step's norms and yields their factors, or None to skip.
+# A rule is a generator. It is sent each step's norms and yields their factors.
 
 
-def clip_meter(mom=0.9, thresh=0.5, min_max=False, mean=False, init=False):
+class Spike(NamedTuple):
+    factor: object
+
+
+def clip_meter(mom=0.9, thresh=0.5, min_max=False, mean=False, init=True):
     norms = yield
     v = math.hypot(*norms) if init else 1
     while True:
@@ -65,29 +70,42 @@ def fixed():
         norms = yield oracle.coefficient(math.hypot(*norms), 1)
 
 
-def skip_spikes(inner):
-    next(inner)
-    norms, seen = (yield), []
+def replayed(rule, steps):
+    """Return a rule's last factor, after it has been sent all these steps."""
+    next(rule := rule())
+    return [rule.send(norms) for norms in steps][-1]
+
+
+def skip_spikes(rule):
+    next(inner := rule())
+    norms, seen, sound = (yield), [], []
     while True:
         g, last = math.hypot(*norms), seen[-128:]
         bound = np.mean(last) + 6 * np.std(last) if last else math.inf
         spike = len(last) >= 64 and g > bound
         seen.append(min(g, 2 * bound))
-        norms = yield None if spike else inner.send(norms)
+        if spike:  # it is clipped as the inner rule would clip it, and that rule learns nothing
+            norms = yield Spike(replayed(rule, [*sound, norms]))
+        else:
+            sound.append(norms)
+            norms = yield inner.send(norms)
 
 
 RULES = {
     "ClipMeter": (ClipMeter(), clip_meter),
     "ClipMeter, min_max": (ClipMeter(0.8, 0.1, min_max=True), lambda: clip_meter(0.8, 0.1, True)),
-    "ClipMeter, mean": (ClipMeter(mean=True, init=True), lambda: clip_meter(mean=True, init=True)),
+    "ClipMeter, mean": (
+        ClipMeter(mean=True, init=False),
+        lambda: clip_meter(mean=True, init=False),
+    ),
     "ZClip": (ZClip(), zclip),
     "ZClip, no cap": (ZClip(max_norm="inf"), lambda: zclip(math.inf)),
     "AutoClip": (AutoClip(), autoclip),
     "AutoClip, short": (AutoClip(75, 20), lambda: autoclip(75, 20)),
     "AdaGC": (AdaGC(), adagc),
-    "SkipSpikes": (SkipSpikes(), lambda: skip_spikes(fixed())),
-    "SkipSpikes, ZClip": (SkipSpikes(ZClip()), lambda: skip_spikes(zclip())),
-    "SkipSpikes, AdaGC": (SkipSpikes(AdaGC()), lambda: skip_spikes(adagc())),
+    "SkipSpikes": (SkipSpikes(), lambda: skip_spikes(fixed)),
+    "SkipSpikes, ZClip": (SkipSpikes(ZClip()), lambda: skip_spikes(zclip)),
+    "SkipSpikes, AdaGC": (SkipSpikes(AdaGC()), lambda: skip_spikes(adagc)),
 }
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -117,12 +135,15 @@ def test_follows_its_rule(name, place):
     next(rule)
     for norms in history():
         finite = np.isfinite(norms).all()
-        factor = rule.send(norms) if finite else None
-        spikes += finite and factor is None
+        factor = rule.send(norms) if finite else 1
+        spikes += (is_spike := isinstance(factor, Spike))
         np.testing.assert_allclose(
-            run.step(norms), norms * (1 if factor is None else factor), 1e-11
+            run.step(norms), norms * (factor[0] if is_spike else factor), 1e-11
         )
-        assert (run.report.skipped, run.report.found_nonfinite) == (factor is None, not finite)
+        assert (run.report.skipped, run.report.found_nonfinite) == (
+            is_spike or not finite,
+            not finite,
+        )
     assert spikes == (2 if name.startswith("SkipSpikes") else 0)
 
 

@@ -7,8 +7,9 @@ import oracle
 import pytest
 import torch
 from oracle import assert_norm, assert_scaled, copies, holding
-from torch import optim
+from torch import nn, optim
 
+import gradnorm
 from gradnorm import Clipper, clip_grad_norm_, clip_grad_value_
 from gradnorm.policies import (
     AdaGC,
@@ -99,7 +100,7 @@ def test_all_groups_share_the_decision_to_skip(outside):
     )
     for _ in range(4):
         assert run.step(3, 4) == pytest.approx([1, 2], 1e-6)
-    assert run.step(300, 4) == [300, 4] and run.report.skipped
+    assert run.step(300, 4) == pytest.approx([1, 2], 1e-6) and run.report.skipped
     assert run.step(3, math.inf) == [3, math.inf] and run.clipper.skipped_steps == 2
 
 
@@ -318,27 +319,94 @@ STUCK = [(AdaGC(warmup_steps=2), 1e-8), (ZClip(max_norm="inf"), 0.1)]
 
 
 @pytest.mark.parametrize(("policy", "early"), STUCK)
-def test_a_stuck_policy_warns_once_or_starts_afresh(policy, early):
-    stuck, restarted = Run(policy), Run(policy, restart_after=20)
-    with pytest.warns(UserWarning, match="50 steps in a row.*restart_after") as caught:
-        for step in range(120):
-            norm = (early if step < 30 else 0.9) * (1 + step % 3 / 100)
-            stuck.step(norm, 0), restarted.step(norm, 0)
-    assert len(caught) == 1
+def test_a_stuck_policy_starts_afresh_unless_that_is_turned_off(policy, early):
+    stuck, restarted = Run(policy, restart_after=None), Run(policy)
+    for step in range(120):
+        norm = (early if step < 30 else 0.9) * (1 + step % 3 / 100)
+        stuck.step(norm, 0), restarted.step(norm, 0)
     assert stuck.report.coefficient.min() < 0.25 and restarted.report.coefficient.min() > 0.95
 
 
+@pytest.mark.parametrize("cap", [1.0, "tensor", lambda step: 1 + step / 1000])
+def test_a_policy_that_clips_hard_to_the_users_own_threshold_goes_on_learning(device, cap):
+    cap = torch.tensor(1.0, device=device) if cap == "tensor" else cap
+    gradient = torch.ones(1, device=device)
+    policy = SkipSpikes(AdaGC(warmup_steps=9, max_norm=cap), window=6, warmup_steps=6)
+    clipper = Clipper(holding(gradient), policy, restart_after=3)
+    skips = [bool(clipper.clip_().skipped) for size in [30, 31] * 4 + [900] if gradient.fill_(size)]
+    assert skips == [False] * 8 + [True] and clipper.state_dict()["state"]["steps"] == 8
+
+
+def test_adagc_recovers_on_lora_whose_b_starts_at_zero():
+    a, b = nn.Linear(8, 2, bias=False), nn.Linear(2, 8, bias=False)
+    nn.init.zeros_(b.weight)
+    model, least = nn.Sequential(a, b), []
+    optimizer, clipper = torch.optim.AdamW(model.parameters(), 1e-3), Clipper(model, AdaGC())
+    for _ in range(320):
+        (model(x := torch.randn(256, 8)) - 4 * x).square().mean().backward()
+        least.append(clipper.step(optimizer, zero_grad=True).coefficient.min().item())
+    assert least[120] < 0.25 and sum(least[150:]) / 170 > 0.4
+
+
+@pytest.mark.parametrize("size", [1e-4, 1e4])
+def test_clip_meter_starts_from_the_first_norm(size):
+    assert Run(ClipMeter()).step(3 * size, 4 * size) == [3 * size, 4 * size]
+
+
 @pytest.mark.parametrize(
-    "policy", [0.01, SkipSpikes(0.01), PerGroup({"a": 0.01}, ZClip(max_norm=9))]
+    "make",
+    [
+        lambda zero: zero,
+        lambda zero: lambda step: zero,
+        lambda zero: PerGroup({"a": zero}),
+        PerTensor,
+        SkipSpikes,
+        lambda zero: ZClip(max_norm=zero),
+    ],
 )
-def test_a_low_fixed_threshold_is_no_reason_to_warn(policy):
-    run = Run(policy)
-    assert [run.step(3, 4) for _ in range(60)][-1][0] < 0.011
+@pytest.mark.parametrize("zero", [0, "0.0", torch.zeros(())])
+def test_a_threshold_of_zero_is_refused(make, zero):
+    with pytest.raises(ValueError, match=r'above 0.*"inf"'):
+        Run(make(zero)).step(3, 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("make", [lambda limit: limit, lambda limit: ZClip(max_norm=limit)])
+def test_a_threshold_of_zero_on_a_gpu_skips_the_step(gpu, make):
+    gradient = torch.ones(1, device=gpu)
+    assert Clipper(holding(gradient), make(torch.zeros((), device=gpu))).clip_().skipped
+    assert gradient == 1
+
+
+@pytest.mark.parametrize("make", [torch.optim.SGD, torch.optim.AdamW, gradnorm.optim.AdamW])
+@pytest.mark.parametrize("had_clipper", [True, False])
+def test_a_schedule_resumes_from_model_and_optimizer_alone(make, had_clipper):
+    def start():
+        model = nn.Linear(2, 1)
+        policy = SkipSpikes(lambda step: 1 / (1 + step))
+        return model, make(model.parameters()), Clipper(model, policy)
+
+    def step(x):
+        model(torch.tensor([x, 4.0])).backward()
+        return clipper.step(optimizer, zero_grad=True)
+
+    model, optimizer, clipper = start()
+    clipper = clipper if had_clipper else Clipper(model)
+    for x in (3, math.nan, 3, 3):
+        step(x)
+    saved = optimizer.state_dict()
+    model, optimizer, clipper = start()
+    optimizer.load_state_dict(saved)
+    # Without the Clipper's note, the optimizer's own count lacks the skip, and SGD has none.
+    taken = 4 if had_clipper else 0 if make is torch.optim.SGD else 3
+    limits = [step(3).max_norm.item() for _ in range(2)]
+    assert limits == pytest.approx([1 / (1 + taken), 1 / (2 + taken)])
+    assert clipper._history().steps.tolist() == [taken, taken + 1]
 
 
 def test_restarts_are_counted_on_every_backend(device):
     gradient = torch.ones(1, device=device)
-    clipper = Clipper(holding(gradient), ClipMeter(mom=1), restart_after=2)
+    clipper = Clipper(holding(gradient), ClipMeter(mom=1, init=False), restart_after=2)
     state = clipper.state_dict()
     clipper.load_state_dict(state | {"state": {"value": state["state"]["value"] / 100}})
     limits = [clipper.clip_().max_norm.item() for _ in range(3) if gradient.fill_(1)]
@@ -371,7 +439,7 @@ def used(policy, names="ab", **settings):
         (
             lambda: used(PerGroup({"a": ZClip()}, ZClip())),
             PerGroup({"a": ZClip()}, ClipMeter()),
-            {"a/mean": 0.3, "default/value": 1},
+            {"a/mean": 0.3, "default/value": 0},
             "ClipMeter of 'default' starts afresh",
         ),
     ],

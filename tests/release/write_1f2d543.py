@@ -14,10 +14,8 @@ from gradnorm.integrations.transformers import attach
 
 from . import FIRST as FILES
 from . import POLICIES, coefficients, flattened_network, network, train
-from .surface import signatures, write_json
 
 FILES.mkdir()
-write_json(FILES / "signatures.json", signatures())
 
 saved = {}
 for name, policy in POLICIES.items():

@@ -13,10 +13,9 @@ from . import (
     only_weights,
     second_policies,
 )
-from .surface import homes, signatures, write_json
+from .surface import homes, write_json
 
 SECOND.mkdir()
-write_json(SECOND / "signatures.json", signatures())
 write_json(SECOND / "homes.json", homes())
 
 saved = {}

@@ -42,11 +42,11 @@ def two_ranks(monkeypatch):
 
     def gather(self, tensors, *, write):
         gathered = alone(self, tensors, write=write)
-        gathered.topology = type(gathered.topology)((None,), gathered.topology.plan)
+        gathered.topology = type(gathered.topology)((None,), gathered.topology.reductions)
         return gathered
 
     monkeypatch.setattr(Pipeline, "gather", gather)
-    monkeypatch.setattr("gradnorm.clipper.plan.gather_one", lambda *_, **__: None)
+    monkeypatch.setattr("gradnorm.stepping.plan.gather_one", lambda *_, **__: None)
     monkeypatch.setattr(join, "all_reduce", all_reduce)
     monkeypatch.setattr(dist, "get_world_size", lambda: 2)
     monkeypatch.setattr(dist, "get_rank", lambda: rank[0])
@@ -121,7 +121,7 @@ def test_the_history_ring_wraps(device):
     for step in range(5):
         memory.copy_(torch.tensor([6.0 * step, math.nan if step == 3 else 8.0 * step]))
         clipper.clip_(2)
-    history = clipper._stepper.memory.ring.read(5, 2.0)
+    history = clipper._stepper.state.ring.read(5, 2.0)
     expected = torch.tensor([[6, 8, 0], [9, math.nan, 0], [12, 16, 0]])
     torch.testing.assert_close(history.norms, expected, equal_nan=True)
     assert history.norms[:, 2].signbit().all() and history.steps.tolist() == [2, 3, 4]

@@ -43,7 +43,7 @@ class Reference:
     update: str  # "sgd" or "adamw"
     policy: str  # "fixed", "ClipMeter" or "PerGroup"
     entries: dict[str, Entry] = field(default_factory=dict)
-    meter: float = 1.0
+    meter: float = 0.0
     skips: int = 0
 
     def with_gradients(self):
@@ -59,8 +59,9 @@ class Reference:
         groups = [(1.0, held.values())]
         if self.policy == "ClipMeter":
             if norm:
+                self.meter = self.meter or norm
                 self.meter = 0.9 * self.meter + 0.1 * min(norm, 1.5 * self.meter)
-            groups = [(1.5 * self.meter, held.values())]
+            groups = [(1.5 * self.meter or math.inf, held.values())]
         elif self.policy == "PerGroup":
             groups = [
                 (limit, [e for name, e in held.items() if name.startswith(GROUP_PREFIX) == inside])

@@ -13,7 +13,7 @@ from gradnorm.backends import native
 def _is_for_weights():
     """A history measures the weights every few steps, which is no read of the gradients."""
     frame = sys._getframe()
-    while frame and frame.f_globals.get("__name__") != "gradnorm.clipper.weights":
+    while frame and frame.f_globals.get("__name__") != "gradnorm.record.weights":
         frame = frame.f_back
     return frame is not None
 

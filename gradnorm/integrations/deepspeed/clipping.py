@@ -19,7 +19,7 @@ from ...clipper.clipper import decide_without_writing
 from ...distributed.topology import Group
 from ...policies import Policy
 from ...tensors import stepped_parameters
-from ..adapter import Adapter, Held, is_deepspeed_engine
+from ..adapter import Adapter, Held, is_deepspeed_engine, trainers_threshold
 from ..patching import overriding
 from ..safeguards import Duty, Gate, require_attributes
 from .layouts import layout_of, require_deepspeed, why_unserved
@@ -260,7 +260,7 @@ def attach(engine: Any, max_norm: Threshold | Policy | None = None, **settings: 
     Args:
         engine: from `deepspeed.initialize`, with or without ZeRO.
         max_norm: a number, a 0-d tensor, a function of the step, or a policy. It replaces the
-            config's "gradient_clipping", which is also its default.
+            config's "gradient_clipping", which is also its default. 0 means no clipping.
         settings: other arguments of `gradnorm.Clipper`, but not `group`, `replicas` or `grad_of`.
 
     Returns:
@@ -268,7 +268,7 @@ def attach(engine: Any, max_norm: Threshold | Policy | None = None, **settings: 
     """
     if max_norm is None and hasattr(engine, "gradient_clipping"):
         max_norm = own if (own := engine.gradient_clipping()) > 0 else "inf"
-    attached = clipper_in(engine, settings | {"max_norm": max_norm})
+    attached = clipper_in(engine, settings | {"max_norm": trainers_threshold(max_norm)})
     if engine.loaded_checkpoint_dp_world_size is not None:
         warnings.warn(
             "the engine has already loaded a checkpoint, so the Clipper starts afresh. "

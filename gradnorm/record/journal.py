@@ -18,13 +18,12 @@ from torch import Tensor, nn
 
 from ..backends.structs import Counters
 from ..diagnose.history import History
+from ..stepping.plan import Plan
+from ..stepping.ring import last_rows
+from ..stepping.state import RunState
 from ..tensors import is_capturing, move, unwrapped
 from . import passes
 from .leftover import LeftoverProbe
-from .memory import Memory
-from .plan import Plan
-from .ring import last_rows
-from .seen import SeenGradient
 from .weights import weight_norms
 
 WEIGHTS_PERIOD = 16  # steps; reading the weights costs as much as reading the gradients
@@ -57,12 +56,12 @@ def _text(label: Any) -> str:
 class Journal:
     """Collects a step's notes, and files them when the step is committed."""
 
-    def __init__(self, memory: Memory, module: nn.Module | None) -> None:
-        settings, device = memory.parameters.settings, memory.counters.device
-        self._memory, self._length = memory, settings.history
+    def __init__(self, state: RunState, module: nn.Module | None) -> None:
+        settings, device = state.parameters.settings, state.counters.device
+        self._state, self._length = state, settings.history
         self.passes = None
         if settings.micro_batches:
-            self.passes = passes.PassRecorder(memory.parameters, module)
+            self.passes = passes.PassRecorder(state.parameters, module)
         width = len(_COLUMNS) + 2 * passes.COLUMNS * settings.micro_batches
         with torch.inference_mode(False):
             self._rows = torch.zeros(self._length, width, dtype=torch.int64, device=device)
@@ -126,34 +125,25 @@ class Journal:
                 self.passes.clear()
         self._labels, self._notes, self._probe.norm = {}, 0, None
 
-    def record(self, plan: Plan, scaler: Any, joined: passes.Passes | None) -> None:
+    def record(self, plan: Plan, joined: passes.Passes | None) -> None:
         """File the step that has just been counted."""
-        memory, probe = self._memory, self._probe
-        step, rate = memory.steps - 1, None
-        if plan.guard:
-            rate = self._largest_rate(plan.guard.optimizers)
+        state, probe = self._state, self._probe
+        step, rate = state.steps - 1, None
+        if plan.pairing:
+            rate = self._largest_rate(plan.pairing.optimizers)
             if plan.scaling and plan.loss_scale is None:
-                self._add(_SCALE, passes.whole_loss_scale(plan, scaler))
-        if not memory.counters_on_host and (self._has_captured_step or is_capturing()):
+                self._add(_SCALE, plan.scaling.whole_scale)
+        if not state.counters_on_host and (self._has_captured_step or is_capturing()):
             # From now on the host's count of steps is not the device's.
             self._is_in_graph = self._has_captured_step = True
             if rate is not None:
                 self._add(_RATE, rate, counted_in=_HAS_RATE)
         else:
             self._rates[step % self._length] = rate
-            if not step % WEIGHTS_PERIOD:
-                self._sample(step, plan)
             # The last parameter is the head, or near it, so it is seldom frozen or unused.
-            gradient = plan.gradients[-1] if plan.gradients else None
-            if probe.gradient and probe.gradient.is_same(gradient):
-                if self.sees_backward:
-                    probe.on_reuse(memory.parameters.pipeline.items[-1])
-            else:
-                if probe.reuses:
-                    probe.reuses = 0
-                    probe.stop()
-                if gradient is not None:
-                    probe.gradient = SeenGradient(gradient)
+            if plan.gradients and not plan.call.zero_grad:
+                last = state.parameters.pipeline.items[-1]
+                probe.after_step(last, plan.gradients[-1], may_look=self.sees_backward)
             if probe.norm is not None:
                 self._add(_LEFTOVER, probe.norm, counted_in=_LOOKED)
                 probe.norm = None
@@ -182,14 +172,17 @@ class Journal:
         self._add(_RATE, rates.max().clamp(min=largest or 0), counted_in=_HAS_RATE)
         return None
 
-    def _sample(self, step: int, plan: Plan) -> None:
+    def sample_weights(self, plan: Plan) -> None:
+        """Measure the weights that have made this step's gradients."""
+        if self._has_captured_step or is_capturing():
+            return
         if (norms := weight_norms(plan)) is not None:
-            self._weights.append((step, self._memory.parameters.names.own, norms))
+            self._weights.append((self._state.steps, self._state.parameters.names.own, norms))
 
     def _write_row(self, joined: passes.Passes | None) -> None:
-        self._follow(self._memory.counters.device)
+        self._follow(self._state.counters.device)
         pending, device = self._pending, self._pending.device
-        taken = move(self._memory.counters[_STEPS : _STEPS + 1], device)
+        taken = move(self._state.counters[_STEPS : _STEPS + 1], device)
         pending[:1] = taken
         row = pending.view(torch.int64)
         if joined and self.passes:
@@ -201,7 +194,7 @@ class Journal:
 
     def renumber_latest(self, number: int) -> None:
         """Give the step that has just been taken a trainer's number."""
-        step, entries = self._memory.steps - 1, self._entries
+        step, entries = self._state.steps - 1, self._entries
         labels = entries.pop().labels if entries and entries[-1].step == step else {}
         entries.append(HostEntry(step, labels, number))
 
@@ -210,14 +203,14 @@ class Journal:
 
         The function completes a History of those steps, given the tensors' copies on the host.
         """
-        end = self._memory.steps
+        end = self._state.steps
         rates = {at: self._rates[at % self._length] for at in range(max(0, end - length), end)}
         entries = list(islice(reversed(self._entries), length))[::-1]
         weights = list(islice(reversed(self._weights), length // WEIGHTS_PERIOD + 1))[::-1]
         labels = {(e.step, at): label for e in entries for at, label in e.labels.items()}
         keys = [key for key, label in labels.items() if isinstance(label, Tensor)]
         tensors = [
-            last_rows(self._rows, move(self._memory.counters[_STEPS], self._rows.device), length),
+            last_rows(self._rows, move(self._state.counters[_STEPS], self._rows.device), length),
             *(norms for *_, norms in weights),
             *(labels[key] for key in keys),
         ]

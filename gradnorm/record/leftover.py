@@ -9,8 +9,8 @@ from torch.utils.hooks import unserializable_hook
 
 from ..diagnose.order import remove_hook
 from ..diagnose.stalls import LEFTOVER_STEPS
+from ..stepping.seen import storage_of
 from ..tensors import is_capturing
-from .seen import SeenGradient
 
 _PERIOD = 32  # steps from one run of looks to the next, in a loop that zeroes in place
 
@@ -19,21 +19,31 @@ class LeftoverProbe:
     """A gradient that is a new tensor in each step was zeroed, so most loops never get the hook.
 
     Attributes:
-        gradient: recognises the last step's gradient.
         norm: what the hook has found, until the step takes it.
     """
 
     def __init__(self) -> None:
-        self.gradient: SeenGradient | None = None
+        self._id = 0
+        self._storage: Any = lambda: None  # of the last step's gradient
         self.norm: Tensor | None = None
-        self.reuses = 0  # steps in a row with the same tensor
+        self._reuses = 0  # steps in a row with the same tensor
         self._has_looked = False
         self._hooked: tuple[Tensor, Any] | None = None
 
-    def on_reuse(self, parameter: Any) -> None:
-        """Look in the next pass, if a look is due."""
-        self.reuses += 1
-        if (self.reuses - 1) % _PERIOD >= LEFTOVER_STEPS:
+    def after_step(self, parameter: Any, gradient: Any, *, may_look: bool) -> None:
+        """Look in the next pass, if the gradient is the last step's and a look is due."""
+        storage = None if gradient is None else storage_of(gradient)
+        if id(gradient) != self._id or storage is not self._storage():
+            if storage is not None:
+                self._id, self._storage = id(gradient), weakref.ref(storage)
+            if self._reuses:
+                self._reuses = 0
+                self.stop()
+            return
+        if not may_look:
+            return
+        self._reuses += 1
+        if (self._reuses - 1) % _PERIOD >= LEFTOVER_STEPS:
             if self._hooked and self._has_looked:
                 self.stop()
         elif not self._hooked and type(parameter) is nn.Parameter and parameter.requires_grad:

@@ -8,17 +8,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..backends.structs import Counters
+from ..delayed import PERIOD, DelayedCopy
 from ..diagnose.autosave import Autosave
 from ..diagnose.explain import explain
 from ..diagnose.history import History
 from ..diagnose.order import BackwardOrder
 from ..diagnose.stalls import STALLED_SHARE, has_stopped_learning
+from ..stepping.ring import Ring, last_rows
+from ..stepping.state import RunState
 from ..tensors import is_capturing
-from .delayed import PERIOD, DelayedCopy
+from ..warn import warn_user
 from .journal import Journal
-from .memory import Memory
-from .ring import Ring, last_rows
-from .warn import warn_user
 
 _WINDOW = 256  # the steps that a look takes in, so that it costs no more under a long history
 _STALL_PERIOD = 32  # steps between two looks for a run that has stopped learning
@@ -29,16 +29,16 @@ class Diagnosis:
     """Reads the history, warns of a stall, and with a `history_dir` saves trouble.
 
     Attributes:
-        calls: the steps so far, which the Watch counts.
+        calls: the steps so far, which the Recorder counts.
         due: the count at which `after_step` next has anything to do.
     """
 
-    def __init__(self, memory: Memory, module: nn.Module | None) -> None:
-        settings = memory.parameters.settings
-        self._memory, self._settings = memory, settings
+    def __init__(self, state: RunState, module: nn.Module | None) -> None:
+        settings = state.parameters.settings
+        self._state, self._settings = state, settings
         self._window = min(_WINDOW, settings.history)
-        self.journal = Journal(memory, module)
-        self.order = BackwardOrder(memory.parameters.weights_in_model())
+        self.journal = Journal(state, module)
+        self.order = BackwardOrder(state.parameters.weights_in_model())
         self._autosave = None
         if settings.history_dir is not None and not (dist.is_initialized() and dist.get_rank()):
             self._autosave = Autosave(settings.history_dir, self._window)
@@ -58,8 +58,8 @@ class Diagnosis:
 
     @property
     def _ring(self) -> Ring:
-        assert self._memory.ring
-        return self._memory.ring
+        assert self._state.ring
+        return self._state.ring
 
     def history(self, length: int | None = None) -> History:
         """Return the history up to now, or its last steps. This waits for the device."""
@@ -71,12 +71,12 @@ class Diagnosis:
 
     def norms_history(self) -> History:
         """Return what the decide kernel has recorded, without the journal's part."""
-        history = self._ring.read(self._memory.read_counters().steps, self._settings.norm_type)
+        history = self._ring.read(self._state.read_counters().steps, self._settings.norm_type)
         return replace(history, backward_order=self.order.names)
 
     def _snapshot(self, length: int) -> tuple[list[Tensor], Callable[..., History]]:
         """Return tensors, the counters first, and what makes a History of their host copies."""
-        ring, counters, order = self._ring, self._memory.counters, self.order.names
+        ring, counters, order = self._ring, self._state.counters, self.order.names
         notes, complete = self.journal.snapshot(length)
 
         def build(counters: Tensor, rows: Tensor, *notes: Tensor) -> History:
@@ -86,7 +86,7 @@ class Diagnosis:
         return [counters, last_rows(ring.rows, counters[_STEPS], length), *notes], build
 
     def after_step(self, may_sync: bool) -> None:
-        calls, on_host = self.calls, self._memory.counters_on_host
+        calls, on_host = self.calls, self._state.counters_on_host
         # A Clipper that was constructed after backward learns the order from the next pass.
         if calls == 2 or (calls == 1 and self.order.names):
             self.order.stop()
@@ -97,7 +97,7 @@ class Diagnosis:
         if not (is_stall_due or self._autosave):
             return
         if on_host or may_sync:
-            counters = Counters(*on_host) if on_host else self._memory.read_counters()
+            counters = Counters(*on_host) if on_host else self._state.read_counters()
             self._look(self._ring, counters, self.recent, is_stall_due)
         elif is_stall_due or calls % min(PERIOD, self._window) == 0:
             self._look_late(is_stall_due)

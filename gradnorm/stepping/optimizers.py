@@ -10,28 +10,23 @@ from ..backends.base import Write
 from ..optim.base import ClippingOptimizer
 from ..stages.update import PendingClip
 from ..tensors import is_readable, stepped_parameters
+from .details import Details
 from .plan import Plan
-from .report import Report
 from .wrappers import skips_on_device
 
 
-def _pending_clip(plan: Plan, optimizer: Any, report: Report, write: Write) -> PendingClip | None:
-    """Return the factors and the skip for an optimizer that folds them into its step."""
-    if not plan.folding or id(optimizer) not in plan.folding:
-        return None
-    assert plan.guard and isinstance(write.value, Tensor)
-    slot_of = plan.guard.slot_of if plan.guard.has_many_factors else None
+def _folded_clip(plan: Plan, write: Write, skipped: Tensor) -> PendingClip:
+    """Return the factors and the skip for an optimizer whose own kernel applies them."""
+    assert plan.pairing and isinstance(write.value, Tensor)
+    slot_of = plan.pairing.slot_of if plan.pairing.has_many_factors else None
     factors = write.value
     if slot_of is not None and not factors.ndim:  # a per-parameter policy gave one factor for all
         factors = factors.expand(len(plan.gradients))
-    return PendingClip(factors, slot_of, report.skipped, plan.folding[id(optimizer)])
+    return PendingClip(factors, slot_of, skipped, plan.folded, not plan.call.zero_grad)
 
 
 def _step_with(optimizer: Optimizer, attributes: dict[str, Any]) -> None:
-    if not attributes:
-        optimizer.step()
-        return
-    own = vars(optimizer)
+    own = vars(optimizer) if attributes else {}
     try:
         own.update(attributes)
         optimizer.step()
@@ -51,18 +46,15 @@ def _step_without_gradients(optimizer: Optimizer) -> None:
             parameter.grad = gradient
 
 
-def _do_nothing() -> None: ...
-
-
-def step_unless_skipped(plan: Plan, report: Report, write: Write) -> bool:
+def step_unless_skipped(plan: Plan, details: Details, write: Write) -> bool:
     """Step each optimizer. Returns whether the host has seen that the step was skipped."""
-    guard, scaling, skipped = plan.guard, plan.scaling, report.skipped
-    assert guard
+    pairing, scaling, skipped = plan.pairing, plan.scaling, details.view("skipped")
+    assert pairing
     seen = None  # the decision, once the host has had to read it
-    for optimizer, inside in zip(guard.optimizers, guard.unwrapped):
+    for optimizer, inside in zip(pairing.optimizers, pairing.unwrapped):
         attributes: dict[str, Any] = {}
-        if pending := _pending_clip(plan, optimizer, report, write):
-            attributes["pending_clip"] = pending
+        if plan.folded is not None:
+            attributes["pending_clip"] = _folded_clip(plan, write, skipped)
         elif not is_readable(skipped) and skips_on_device(optimizer, all_on_gpu=bool(plan.short)):
             if isinstance(optimizer, ClippingOptimizer):
                 attributes["pending_clip"] = PendingClip(None, None, skipped)
@@ -72,32 +64,34 @@ def step_unless_skipped(plan: Plan, report: Report, write: Write) -> bool:
             seen = bool(skipped)
         if not plan.unscale:  # torch would copy a GPU's scale to a CPU parameter without waiting
             assert isinstance(plan.loss_scale, Tensor)
-            scale = plan.loss_scale if attributes else plan.loss_scale.cpu()
-            attributes["grad_scale"] = scale
+            attributes["grad_scale"] = plan.loss_scale if attributes else plan.loss_scale.cpu()
 
-        step: Any = partial(_step_with, optimizer, attributes)
-        if seen and not pending:
-            # A wrapper that holds the scaler updates the loss scale in its step, so that must run.
-            updates_scale = scaling and inside.scaler() is not None
-            step = partial(_step_without_gradients, optimizer) if updates_scale else _do_nothing
+        step: Any = None if seen else partial(_step_with, optimizer, attributes)
         if scaling:
-            scaling.around_step(step, inside, report.found_nonfinite)
-        else:
+            # A wrapper that holds the scaler updates the loss scale in its step, so that must run.
+            if seen and inside.scaler() is not None:
+                step = partial(_step_without_gradients, optimizer)
+            scaling.around_step(step, inside, details.view("found_nonfinite"))
+        elif step:
             step()
+    if plan.call.zero_grad:
+        for optimizer in pairing.optimizers:
+            optimizer.zero_grad()
+    elif scaling:
+        scaling.note_unscaled(pairing, plan.gradients)
     return bool(seen)
 
 
-def hand_over(plan: Plan, report: Report, write: Write) -> bool:
+def hand_over(plan: Plan, details: Details) -> bool:
     """Leave things so that a trainer's own step does the right thing. Returns whether to skip."""
-    guard, skipped = plan.guard, bool(report.skipped)
-    assert guard
+    pairing, skipped = plan.pairing, bool(details.view("skipped"))
+    assert pairing
     if plan.scaling and (skipped or plan.unscale):
-        plan.scaling.mark_unscaled(report.found_nonfinite)
+        plan.scaling.mark_unscaled(details.view("found_nonfinite"))
+        plan.scaling.note_unscaled(pairing, plan.gradients)
     if skipped:
-        for optimizer in guard.optimizers:
+        for optimizer in pairing.optimizers:
             optimizer.zero_grad()  # for buffers of its own; not all take set_to_none
-        for parameter in stepped_parameters(guard.optimizers):
+        for parameter in stepped_parameters(pairing.optimizers):
             parameter.grad = None
-    for optimizer in guard.clipping:  # this also clears a clip that was never stepped
-        optimizer.pending_clip = None if skipped else _pending_clip(plan, optimizer, report, write)
     return skipped

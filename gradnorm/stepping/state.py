@@ -8,13 +8,14 @@ from torch import Tensor
 
 from ..backends.base import Kernels
 from ..backends.structs import Counters
+from ..model.parameters import Parameters
 from ..policies.base import State, fields_of
 from ..policies.state import StateBlock, carry_over
 from ..policies.tree import shape_of
 from ..stages.decide import Decider
 from ..stages.gather import Place, place_on
 from ..tensors import is_capturing, move
-from .parameters import Parameters
+from .details import Labels
 from .ring import Ring
 
 _HostCounters = ctypes.c_int64 * len(Counters._fields)
@@ -29,7 +30,19 @@ def _require_eager() -> None:
         )
 
 
-class Memory:
+def _labels_of(parameters: Parameters) -> Labels:
+    grouped, settings = parameters.grouped, parameters.settings
+    return Labels(
+        parameters.names.all,
+        p=settings.norm_type,
+        has_norms=settings.per_parameter,
+        has_history=bool(settings.history),
+        groups=grouped.labels if grouped else [],
+        members=grouped.members if grouped and grouped.per_parameter else None,
+    )
+
+
+class RunState:
     """The policy's state, the counters and the history, which are all on one device.
 
     Each change builds the new tensors first and then swaps them in, so that an interrupt leaves
@@ -42,10 +55,11 @@ class Memory:
 
     def __init__(self, parameters: Parameters) -> None:
         self.parameters, self.steps, self.unfinished = parameters, 0, 0
+        self.labels = _labels_of(parameters)
         self.must_recount = False  # whether an interrupt may have come between the two counts
         self.has_disagreed = False  # whether the ranks have raised over their signatures
         self._origin = 0  # a hash of the state that was last loaded
-        self._in_graphs: set[Decider] = set()  # kept alive, since replays use their tables
+        self.in_graphs: set[Decider] = set()  # kept alive, since replays use their tables
         self.deciders: dict[tuple[_Place, int], Decider] = {}  # by place and number of slots
 
         _require_eager()
@@ -63,7 +77,12 @@ class Memory:
     def _swap_in(self, counters: Tensor, state: StateBlock, ring: Ring | None) -> None:
         # Reading the counters through their address takes no torch operation.
         on_host = _HostCounters.from_address(counters.data_ptr()) if counters.is_cpu else None
-        self.counters, self.counters_on_host, self.state, self.ring = counters, on_host, state, ring
+        self.counters, self.counters_on_host, self.policy_state, self.ring = (
+            counters,
+            on_host,
+            state,
+            ring,
+        )
         self.deciders = {}
 
     def read_counters(self) -> Counters:
@@ -76,7 +95,9 @@ class Memory:
         Equal states stay equal, so the state itself is hashed only when it is loaded.
         """
         return (
-            (self.unfinished, self.steps, self._origin) if self.state.fields else (self.unfinished,)
+            (self.unfinished, self.steps, self._origin)
+            if self.policy_state.fields
+            else (self.unfinished,)
         )
 
     def follow(self, parameters: Parameters) -> None:
@@ -88,16 +109,16 @@ class Memory:
             names = parameters.names.all
             state = StateBlock(fields_of(parameters.policy(), names), self.counters.device)
             carried = carry_over(
-                self.state.tensors,
+                self.policy_state.tensors,
                 state.fields,
-                old_owners={key: field.owner for key, field in self.state.fields.items()},
+                old_owners={key: field.owner for key, field in self.policy_state.fields.items()},
                 old_names=self.parameters.names.all,
                 names=names,
                 grouped=parameters.grouped,
             )
             state.load(carried.state)
             self._swap_in(self.counters, state, self.ring and self.ring.renamed(names))
-        self.parameters = parameters
+        self.parameters, self.labels = parameters, _labels_of(parameters)
 
     def new_decider(self, place: _Place, slots: int) -> Decider:
         """Make the decide kernel's tables, and move everything to its device if need be."""
@@ -105,15 +126,15 @@ class Memory:
         with torch.inference_mode(False):
             if device != self.counters.device:
                 _require_eager()
-                state = StateBlock(self.state.fields, device)
-                state.bytes.copy_(move(self.state.bytes, device))
+                state = StateBlock(self.policy_state.fields, device)
+                state.bytes.copy_(move(self.policy_state.bytes, device))
                 self._swap_in(
                     move(self.counters, device), state, self.ring and self.ring.to(device)
                 )
             decider = Decider(
                 Place(*place),
                 counters=self.counters,
-                state=self.state,
+                state=self.policy_state,
                 history=self.ring.rows if self.ring else None,
                 wire=parameters.pipeline.terms().wire,
                 shape=shape_of(parameters.policy(), list(parameters.agreed.counted.values())),
@@ -128,7 +149,7 @@ class Memory:
 
     def decider_for_graph(self, place: _Place, slots: int) -> Decider:
         decider = self.deciders.get((place, slots)) or self.new_decider(place, slots)
-        self._in_graphs.add(decider)
+        self.in_graphs.add(decider)
         return decider
 
     def load(self, state: State, counters: Counters) -> None:
@@ -136,23 +157,30 @@ class Memory:
         # Ranks on different hardware may differ in a state's last bits, and still be in step.
         is_same = counters.steps == self.steps and all(
             torch.allclose(own.cpu(), state[key].cpu(), rtol=1e-9, atol=0, equal_nan=True)
-            for key, own in self.state.tensors.items()
+            for key, own in self.policy_state.tensors.items()
         )
-        self.state.load(state)
+        self.policy_state.load(state)
         self.counters.copy_(torch.tensor(counters, device="cpu"))
         if self.has_disagreed or not is_same:
-            digest = hashlib.blake2b(bytes(self.state.bytes.tolist()), digest_size=7)
+            digest = hashlib.blake2b(bytes(self.policy_state.bytes.tolist()), digest_size=7)
             self._origin = int.from_bytes(digest.digest(), "big")
         self.steps, self.unfinished = counters.steps, 0
         self.must_recount = self.has_disagreed = False
         if self.ring:
             self.ring.first_step = self.steps
 
+    def count_from(self, steps: int) -> None:
+        """Take up the count of a run that was resumed without the Clipper's own state."""
+        self.counters.copy_(torch.tensor(Counters(steps=steps), device="cpu"), non_blocking=True)
+        self.steps = steps
+        if self.ring:
+            self.ring.first_step = steps
+
     def snapshot(self) -> tuple[int, Tensor, Tensor]:
-        return self.steps, self.counters.clone(), self.state.bytes.clone()
+        return self.steps, self.counters.clone(), self.policy_state.bytes.clone()
 
     def restore(self, snapshot: tuple[int, Tensor, Tensor]) -> None:
         self.steps, counters, state = snapshot
         self.counters.copy_(counters)
-        if state.shape == self.state.bytes.shape:
-            self.state.bytes.copy_(state)
+        if state.shape == self.policy_state.bytes.shape:
+            self.policy_state.bytes.copy_(state)

@@ -5,7 +5,7 @@ of keys keeps the larger norm together with where it came from, and NaN wins ove
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,13 +14,12 @@ from torch import Tensor, nn
 from ..distributed.collectives import all_reduce, collective_device
 from ..distributed.flat_shards import FlatPart
 from ..master.grads import has_flat_shards
+from ..model.parameters import Parameters
+from ..stepping.plan import Plan
 from ..tensors import is_capturing, on_device
-from ..torch_private import loss_scale_of
-from .parameters import Parameters
 from .pass_hooks import MOST_PASSES, PassHooks, PassMeter, fsdp2_modules
-from .plan import Plan
 
-COLUMNS = 64  # passes beyond so many, over all ranks, share a column and the largest is kept
+COLUMNS = 64  # beyond so many passes on all ranks, several share a column, which holds the largest
 NO_PASS = -(2**63)
 
 
@@ -45,16 +44,8 @@ def unpack(tables: Tensor) -> dict[str, Tensor]:
     }
 
 
-def whole_loss_scale(plan: Plan, scaler: Any) -> Any:
-    """Return the scale that backward had, even if `scaler.unscale_` has taken it off since."""
-    if plan.loss_scale is not None or not (plan.scaling and plan.guard):
-        return plan.loss_scale
-    scalers = scaler, *(each.scaler() for each in plan.guard.unwrapped)
-    return next(loss_scale_of(each) for each in scalers if each is not None and each.is_enabled())
-
-
 def _refuse_unseen(parameters: Parameters, module: nn.Module | None) -> None:
-    named, settings = parameters.found.named, parameters.settings
+    named, settings = parameters.local.named, parameters.settings
     sharded = [name for name, each in named.items() if hasattr(each, "placements")]
     if settings.grad_of:
         cause = "gradients that come from `grad_of`, as under DeepSpeed or Megatron"
@@ -91,8 +82,7 @@ class PassRecorder:
         )
         self._hooks = PassHooks(self.meter, weights, self._module)
         # Under DDP alone, the step has no all-reduce of its own.
-        self._step_groups = parameters.pipeline.groups()
-        self._groups = self._step_groups or parameters.found.replica_groups
+        self._groups = parameters.pipeline.groups() or parameters.local.replica_groups
         self._rank = dist.get_rank() if dist.is_initialized() else 0
         self._ranks = math.prod(group.size() for group in self._groups)
         self._parameters = parameters
@@ -121,11 +111,14 @@ class PassRecorder:
                 "of tensor parallelism, cannot be seen"
             )
 
-    def join(self, plan: Plan, scaler: Any) -> Passes:
+    def join(self, plan: Plan) -> Passes:
         """Return this step's passes, with one all-reduce on each group. It changes nothing."""
         figures, count = self.meter.figures, self.meter.count
         indices = torch.arange(MOST_PASSES + 1, device=count.device)
-        is_pass, scale = indices < count, whole_loss_scale(plan, scaler)
+        is_pass, scale = (
+            indices < count,
+            plan.scaling.whole_scale if plan.scaling else plan.loss_scale,
+        )
         norms = figures[0] if scale is None else figures[0] / on_device(scale, count.device)
         values = torch.stack([norms.abs(), figures[1]])[:, :-1].float()
         values = values.masked_fill(values.isnan(), math.nan)  # a negative NaN would be the least
@@ -153,7 +146,7 @@ class PassRecorder:
         self._has_joined = self.may_have_missed = False
         self.meter.clear()
 
-    def join_as_failed(self, begun: int) -> None:
-        """Take part in the all-reduce, unless the other ranks have raised in the step's own."""
-        if not self._has_joined and begun == len(self._step_groups) and not is_capturing():
+    def join_as_failed(self) -> None:
+        """Take part in the all-reduce that the other ranks have gone on to."""
+        if not (self._has_joined or is_capturing()):
             self._reduced(self.meter.count.new_full((2 * COLUMNS,), NO_PASS))

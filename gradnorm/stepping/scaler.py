@@ -3,62 +3,34 @@
 The scaler holds a state for each optimizer, by its id, until its next `update`.
 """
 
-import gc
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
 
-from ..tensors import move
+from ..stages.gather import gather
+from ..stages.sharing import sharing_pairs
+from ..tensors import move, unwrapped
 from ..torch_private import loss_scale_of, optimizer_states_of, set_optimizer_states
-from .guard import listed_optimizers
-from .report import Report
-from .seen import SeenGradient
+from .pairing import Pairing, listed_optimizers
+from .seen import SeenGradients
 from .wrappers import Unwrapped, unwrap
 
-# Entries that gradnorm adds to a state. The first tells whether the gradients are still the ones
-# that were unscaled, and the second holds the ids of the optimizers whose step was cut short.
-_IS_CURRENT, _INTERRUPTED = "gradnorm.is_current", "gradnorm.interrupted"
-
-_by_id: WeakValueDictionary[int, Any] = WeakValueDictionary()
+# Marks an unscaled state that a Clipper has used. The next gradients may be those of a new batch.
+_USED = "gradnorm.used"
+# What each pairing's last call has unscaled. A scaler itself knows optimizers, and not gradients.
+_unscaled: WeakKeyDictionary[GradScaler, WeakKeyDictionary[Pairing, SeenGradients]]
+_unscaled = WeakKeyDictionary()
 
 
 def _groups_of(optimizer: Any) -> set[int]:
     """Return the ids of the parameter groups, which an optimizer shares with its wrappers alone."""
     return set(map(id, getattr(optimizer, "param_groups", ())))
-
-
-def _groups_by_key(key: int) -> set[int]:
-    """Return `_groups_of` the optimizer that has this id, which is searched for once."""
-    if (found := _by_id.get(key)) is None:
-        found = next((item for item in gc.get_objects() if id(item) == key), None)
-        with suppress(TypeError):
-            _by_id[key] = found
-    return _groups_of(found)
-
-
-def _covers(unscaled: set[int], groups: set[int]) -> bool:
-    if unscaled & groups and not unscaled >= groups:
-        raise RuntimeError(
-            "only some of this optimizer's parameter groups were unscaled; give the scaler and "
-            "the Clipper the same optimizer"
-        )
-    return bool(unscaled & groups)
-
-
-def _current_gradients_test(optimizers: Sequence[Any]) -> Callable[[], bool]:
-    """Return a function that says False once the next batch has replaced the present gradients."""
-    held = (p for each in optimizers for group in each.param_groups for p in group["params"])
-    parameter: Any = next((p for p in held if p.grad is not None), None)
-    if parameter is None or parameter.grad.is_inference():
-        return lambda: True
-    seen = SeenGradient(parameter.grad)
-    return lambda: seen.is_unchanged(parameter.grad)
 
 
 class _States(defaultdict[int, dict[str, Any]]):
@@ -67,10 +39,16 @@ class _States(defaultdict[int, dict[str, Any]]):
     unscaled: list[tuple[set[int], dict[str, Any]]]
 
     def __missing__(self, key: int) -> dict[str, Any]:
-        groups = _groups_by_key(key)
-        if not _covers({group for each, _ in self.unscaled for group in each}, groups):
+        # The scaler asks by the optimizer's id, and only its own frame has the optimizer.
+        asking = [each for each in sys._getframe(1).f_locals.values() if id(each) == key]
+        groups = _groups_of(asking[0]) if asking else set()
+        if not (states := [state for each, state in self.unscaled if each & groups]):
             return super().__missing__(key)
-        states = [state for each, state in self.unscaled if each & groups]
+        if not groups <= {group for each, _ in self.unscaled for group in each}:
+            raise RuntimeError(
+                "only some of this optimizer's parameter groups were unscaled; give the scaler and "
+                "the Clipper the same optimizer"
+            )
         flags = [state["found_inf_per_device"] for state in states]
         found = {device: sum(each[device] for each in flags) for device in flags[0]}
         return self.setdefault(key, states[0] | {"found_inf_per_device": found})
@@ -83,42 +61,31 @@ class Scaling:
         if (scale := loss_scale_of(scaler)) is None:
             raise RuntimeError("the scaler has scaled no loss; call scaler.scale(loss).backward()")
         self.scaler, self._device, self._optimizers = scaler, scale.device, optimizers
-        self._layers = layers = {id(layer) for each in optimizers for layer in each.layers}
-        # The caller has made sure that these are not the gradients of an interrupted step.
-        live = optimizer_states_of(scaler)
-        for key in [key for key, each in live.items() if layers & each.get(_INTERRUPTED, set())]:
-            del live[key]
-
         # The scaler knows an optimizer by its id, which may be that of any layer of a wrapper.
-        states = dict(live)
+        states = optimizer_states_of(scaler)
         known = [[states[id(x)] for x in each.layers if id(x) in states] for each in optimizers]
-        # It may also be the id of a wrapper around it, or of a layer that could not be found.
-        for key in states.keys() - layers:
-            if states[key]["stage"] is OptState.UNSCALED:
-                for each, found in zip(optimizers, known):
-                    if not found and _covers(_groups_by_key(key), _groups_of(each.layers[0])):
-                        found.append(states[key])
-        if any(state["stage"] is OptState.STEPPED for each in known for state in each):
+        own = [state for each in known for state in each]
+        if any(state["stage"] is OptState.STEPPED or _USED in state for state in own):
             raise RuntimeError(
-                "this optimizer has already stepped; call scaler.update() in between"
+                "this optimizer's gradients were unscaled for an earlier step, or for one that "
+                "raised; call scaler.update() before the next backward()"
             )
         unscaled = [[s for s in each if s["stage"] is OptState.UNSCALED] for each in known]
-        if any(_IS_CURRENT in s and not s[_IS_CURRENT]() for each in unscaled for s in each):
-            raise RuntimeError(
-                "the scaler takes this optimizer's gradients as unscaled, but they have changed "
-                "since. After a step that raised, call scaler.update() before the next backward()"
-            )
         if any(unscaled) and not all(unscaled):
             raise RuntimeError("scaler.unscale_() was called for only some of these optimizers")
-        any_unscaled = any(state["stage"] is OptState.UNSCALED for state in states.values())
-        if any_unscaled and not any(unscaled) and any(each.opaque for each in optimizers):
+        ours = set(map(id, own))
+        self._foreign = {key: state for key, state in states.items() if id(state) not in ours}
+        pending = [s for s in self._foreign.values() if s["stage"] is OptState.UNSCALED]
+        if not any(unscaled) and any(state.get(_USED) != "step" for state in pending):
             raise RuntimeError(
-                "scaler.unscale_() was called, and gradnorm cannot tell whether it was for the "
-                "optimizer inside this wrapper; pass that optimizer, or leave unscale_() out"
+                "scaler.unscale_() was called for another optimizer, and gradnorm cannot tell "
+                "whether that wraps this one; give both calls the same object, call "
+                "scaler.unscale_() for this one too, or step the other one first"
             )
-        self.scale = None if any(unscaled) else scale  # what is still on the gradients
-        ours = {id(state) for each in known for state in each}
-        self._foreign_keys = {key for key, state in states.items() if id(state) not in ours}
+        self.whole_scale = scale  # what backward had
+        if any(each.places for each in optimizers):  # a wrapper may update it in its step
+            self.whole_scale = scale.clone()
+        self.scale = None if any(unscaled) else self.whole_scale  # what is still on the gradients
         # The flags of what `unscale_` found, if the user has called it.
         self.overflows = [
             flag
@@ -127,9 +94,30 @@ class Scaling:
             for flag in state["found_inf_per_device"].values()
         ]
 
-    def _unscaled(self, nonfinite: Tensor) -> dict[str, Any]:
+    def note_unscaled(self, pairing: Pairing, gradients: Sequence[Any]) -> None:
+        """Remember the gradients that this call has unscaled, in case another comes to them."""
+        _unscaled.setdefault(self.scaler, WeakKeyDictionary())[pairing] = SeenGradients(gradients)
+
+    def refuse_unscaled(self, pairing: Pairing, gradients: Sequence[Any]) -> None:
+        """Raise if a gradient shares elements with one that another call has left unscaled."""
+        unchanged = []
+        for other, seen in _unscaled.get(self.scaler, {}).items() if self.scale is not None else ():
+            if other.optimizers != pairing.optimizers:
+                unchanged += seen.unchanged_among(other.gradients())
+        both = unwrapped([*gradients, *unchanged]) if unchanged else []
+        if not both or not gather(both, "auto", write=True).may_overlap():
+            return
+        for first, second, _ in sharing_pairs(both):
+            if first < len(gradients) <= second:
+                raise RuntimeError(
+                    f"the gradient of {pairing.pipeline.labels[first]!r} was already unscaled for "
+                    "another optimizer, and would be again. Pass both to one call, as a list"
+                )
+
+    def _unscaled_state(self, nonfinite: Tensor) -> dict[str, Any]:
         found = move(nonfinite.float(), self._device)
-        return {"stage": OptState.UNSCALED, "found_inf_per_device": {self._device: found}}
+        flags = {self._device: found}
+        return {"stage": OptState.UNSCALED, "found_inf_per_device": flags, _USED: "step"}
 
     def mark_unscaled(self, nonfinite: Tensor) -> None:
         """Leave what scaler.unscale_() would have, for the optimizers and any wrapper of them."""
@@ -139,26 +127,26 @@ class Scaling:
             states.unscaled = []
             set_optimizer_states(self.scaler, states)
         for each in self._optimizers:
-            test = {_IS_CURRENT: _current_gradients_test(each.layers[:1])}
-            states.unscaled.append((_groups_of(each.layers[0]), self._unscaled(nonfinite) | test))
+            states.unscaled.append((_groups_of(each.layers[0]), self._unscaled_state(nonfinite)))
             for layer in each.layers:
-                states[id(layer)] = self._unscaled(nonfinite) | test
+                states[id(layer)] = self._unscaled_state(nonfinite)
 
     def around_step(
-        self, step: Callable[[], None], optimizer: Unwrapped, nonfinite: Tensor
+        self, step: Callable[[], None] | None, optimizer: Unwrapped, nonfinite: Tensor
     ) -> None:
-        """Call `step`, and then leave the scaler as scaler.step() does.
+        """Call `step` if there is one, and then leave the scaler as scaler.step() does.
 
         Meanwhile the scaler takes every optimizer as unscaled, since a wrapper may give it any.
         """
         states, own = optimizer_states_of(self.scaler), vars(self.scaler)
         for layer in optimizer.layers:
-            states[id(layer)] = self._unscaled(nonfinite)
+            states[id(layer)] = self._unscaled_state(nonfinite)
         factory, shadowed = states.default_factory, own.get("unscale_")
         try:
-            states.default_factory = lambda: self._unscaled(nonfinite)
+            states.default_factory = lambda: self._unscaled_state(nonfinite)
             own["unscale_"] = lambda optimizer: None
-            step()
+            if step:
+                step()
         finally:
             states.default_factory = factory
             own.pop("unscale_", None)
@@ -167,15 +155,16 @@ class Scaling:
         for layer in optimizer.layers:  # this has no effect if the wrapper has called `update`
             states[id(layer)]["stage"] = OptState.STEPPED
 
-    def mark_interrupted(self, report: Report | None) -> None:
-        """Make the scaler refuse to unscale or step again, until its update or the next batch."""
+    def mark_scaled(self) -> None:
+        """After an interrupted step, let the scaler take the next gradients as a new batch's."""
         states = optimizer_states_of(self.scaler)
         if isinstance(states, _States):
             states.unscaled = []
-        found = torch.zeros((), device=self._device) if report is None else report.found_nonfinite
-        mark = {"stage": OptState.STEPPED, _INTERRUPTED: self._layers}
-        for key in self._layers | (states.keys() - self._foreign_keys):
-            states[key] = self._unscaled(found) | mark
+        layers = {id(layer) for each in self._optimizers for layer in each.layers}
+        for key in layers | (states.keys() - self._foreign.keys()):
+            # `update` demands a flag, and may be called before the next batch.
+            no_overflow = {self._device: torch.zeros((), device=self._device)}
+            states[key] = {"stage": OptState.READY, "found_inf_per_device": no_overflow}
 
 
 def note_refused_step(scaler: Any, optimizer: Any) -> None:
@@ -188,7 +177,7 @@ def note_refused_step(scaler: Any, optimizer: Any) -> None:
         if isinstance(each, GradScaler) and each.is_enabled():
             for state in optimizer_states_of(each).values():
                 if state["stage"] is OptState.UNSCALED:
-                    state.setdefault(_IS_CURRENT, _current_gradients_test(optimizers))
+                    state.setdefault(_USED, "refusal")
 
 
 def scaling_for(scaler: GradScaler | None, optimizers: Sequence[Unwrapped]) -> Scaling | None:

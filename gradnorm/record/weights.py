@@ -4,12 +4,13 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import _C
 from ..backends.base import Norms
 from ..pipeline import gather_one
 from ..stages.gather import gather
 from ..stages.measure import measure
-from ..tensors import presence, unwrapped
-from .plan import Plan
+from ..stepping.plan import Plan
+from ..tensors import is_freed, presence, unwrapped
 
 
 def _is_measurable(weight: Any) -> bool:
@@ -17,7 +18,7 @@ def _is_measurable(weight: Any) -> bool:
         isinstance(weight, Tensor)
         and (weight.is_floating_point() or weight.is_complex())
         and weight.itemsize > 1
-        and not (weight.is_nested or weight.is_mkldnn or weight.is_meta)
+        and not (weight.is_nested or weight.is_mkldnn or weight.is_meta or is_freed(weight))
     )
 
 
@@ -25,10 +26,11 @@ def weight_norms(plan: Plan) -> Tensor | None:
     """Return float64 norms by slot, or -0.0 without a gradient, since frozen weights are many."""
     pipeline = plan.pipeline
     weights, p, backend = pipeline.items, pipeline.p, pipeline.backend
-    if plan.short and not plan.short[1].missing:
+    # Only the linked reader can tell that a view's storage was freed.
+    if plan.short and not plan.short[1].missing and _C.has_linked_reader():
         short = gather_one(weights, of_parameters=False, p=p, backend=backend, write=False)
         if short and short[1].index == plan.short[1].index and len(short[1]) == len(weights):
-            total = plan.decider.own_norms.total  # which the decide kernel has finished with
+            total = plan.decider.own_norms.total  # which the step has yet to fill
             short[0].measure(short[1], p, Norms(total, norms := total.new_empty(len(weights))))
             return norms
     trained = [

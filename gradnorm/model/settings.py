@@ -29,7 +29,7 @@ class Settings:
     backend: str | None = None
     replicas: Group = None
     max_consecutive_skips: int | None = 100
-    restart_after: int | None = None
+    restart_after: int | None = 50
     history: int = 256
     history_dir: Path | None = None
     statistics: bool = False

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -11,7 +12,10 @@ from torch.optim import LBFGS, Optimizer
 from ..master.weight import master_types, reconcile
 from ..stages.fingerprint import fingerprints
 from ..tensors import stepped_parameters, unwrapped
-from .report import Report
+from ..torch_private import version_of
+from .details import Details
+from .plan import CLOSURE, Call
+from .step import Stepper
 from .wrappers import unwrap
 
 
@@ -30,18 +34,42 @@ def calls_closure_first(optimizer: Optimizer) -> bool:
     )
 
 
-def needs_whole_gradients(optimizer: Optimizer) -> bool:
-    """LBFGS takes dot products of all gradients, and stops at a different call on each shard."""
-    return any(isinstance(layer, LBFGS) for layer in unwrap(optimizer).layers)
-
-
 def _fingerprints(tensors: Sequence[Tensor]) -> list[int]:
     return fingerprints([tensor.detach() for tensor in unwrapped(tensors)], "auto").tolist()
 
 
 def step_with_closure(
-    optimizer: Optimizer, closure: Callable[[], Any], clip: Callable[[], Report]
-) -> Report:
+    stepper: Stepper, optimizers: list[Optimizer], scaler: Any, closure: Callable[[], Any]
+) -> Details:
+    """Take one step, which counts once, with the gradients of the closure's last call."""
+    if len(optimizers) > 1 or (scaler is not None and scaler.is_enabled()):
+        raise ValueError(
+            "an optimizer that calls the closure by itself must come alone, and without a "
+            "scaler; use bf16, or call clip_() inside the closure"
+        )
+    model, state, calls = stepper.model, stepper.state, count()
+    model.follow(force=not model.source.is_predictable)
+    # LBFGS takes dot products of all gradients, and would stop at a different call on each shard.
+    is_lbfgs = any(isinstance(layer, LBFGS) for layer in unwrap(optimizers[0]).layers)
+    if is_lbfgs and model.parameters.are_sharded():
+        raise ValueError("LBFGS needs all gradients on each rank; use it on an unsharded model")
+    state.follow(model.parameters)
+    before = state.snapshot()
+
+    def clip() -> Details:
+        state.restore(before)
+        return stepper.step(Call(CLOSURE, optimizer=optimizers, repeat=next(calls)))[0]
+
+    state.unfinished += 1  # if this rank alone undoes its step, all raise in the next
+    details = _step_or_undo(optimizers[0], closure, clip)
+    model.end_step(details.view("skipped"))
+    state.unfinished -= 1
+    return details
+
+
+def _step_or_undo(
+    optimizer: Optimizer, closure: Callable[[], Any], clip: Callable[[], Details]
+) -> Details:
     """Step, and clip after each call of the closure. A skip puts weights and state back."""
     parameters = stepped_parameters([optimizer])
     weights = [parameter.detach().clone() for parameter in parameters]
@@ -49,23 +77,23 @@ def step_with_closure(
         id(x.state): x.state for x in unwrap(optimizer).layers if hasattr(x, "state")
     }.values()
     saved = [{key: copy.deepcopy(value) for key, value in state.items()} for state in states]
-    reports: list[Report] = []
-    versions = [parameter._version for parameter in parameters]
+    steps: list[Details] = []
+    versions = list(map(version_of, parameters))
     moved: list[list[int]] = []  # the weights' fingerprints, if they moved before the first call
 
     def clipping_closure() -> Any:
-        if not reports and versions != [parameter._version for parameter in parameters]:
+        if not steps and versions != list(map(version_of, parameters)):
             moved.append(_fingerprints(parameters))
         with torch.enable_grad():
             loss = closure()
-        reports[:] = [clip()]
-        if reports[0].skipped:
+        steps[:] = [clip()]
+        if steps[0].view("skipped"):
             raise _Skipped
         return loss
 
     try:
         optimizer.step(clipping_closure)
-        if not reports:
+        if not steps:
             raise RuntimeError(
                 "the optimizer did not call the closure, so its step was undone; call backward() "
                 "yourself, and pass no closure"
@@ -87,4 +115,4 @@ def step_with_closure(
             state.update(before)
         if not isinstance(error, _Skipped):
             raise
-    return reports[0]
+    return steps[0]

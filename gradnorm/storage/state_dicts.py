@@ -17,7 +17,7 @@ from ..naming import flat_holders, positions_in
 from ..policies.base import Field, State
 from ..policies.state import carry_over
 from ..policies.windowed import SPIKE_WINDOW
-from .memory import Memory
+from ..stepping.state import RunState
 
 VERSION = 2
 
@@ -33,17 +33,17 @@ class Saved(NamedTuple):
     counters: Counters
 
 
-def saved_of(memory: Memory) -> Saved:
+def saved_of(run: RunState) -> Saved:
     """Describe the present state, without copying it. This waits for the device."""
-    parameters, fields = memory.parameters, memory.state.fields
+    parameters, fields = run.parameters, run.policy_state.fields
     by_name = any(field.name_dim is not None for field in fields.values())
     return Saved(
         parameters.policy().name,
         parameters.settings.norm_type,
         names=parameters.names.all if by_name else [],
         owners={key: field.owner for key, field in fields.items()},
-        state=memory.state.tensors,
-        counters=memory.read_counters(),
+        state=run.policy_state.tensors,
+        counters=run.read_counters(),
     )
 
 
@@ -150,9 +150,9 @@ def _unflattened(saved: Saved, names: Sequence[str], fields: dict[str, Field]) -
     return saved._replace(names=names, state=state)
 
 
-def load(memory: Memory, saved: Saved, *, strict: bool) -> tuple[Counters, list[str]]:
+def load(run: RunState, saved: Saved, *, strict: bool) -> tuple[Counters, list[str]]:
     """Load whatever fits. Returns the counters as loaded, and in words what was left out."""
-    own, fields = saved_of(memory), memory.state.fields
+    own, fields = saved_of(run), run.policy_state.fields
     if not own.names:  # version 1 lists the names for any per-parameter policy
         saved = saved._replace(names=[])
     saved = _unflattened(saved, own.names, fields)
@@ -165,7 +165,7 @@ def load(memory: Memory, saved: Saved, *, strict: bool) -> tuple[Counters, list[
         old_owners=own.owners if strict else saved.owners,
         old_names=saved.names,
         names=own.names,
-        grouped=memory.parameters.grouped,
+        grouped=run.parameters.grouped,
     )
     for key, tensor in state.items():
         if tensor is not fields[key].initial:
@@ -177,5 +177,5 @@ def load(memory: Memory, saved: Saved, *, strict: bool) -> tuple[Counters, list[
     if not same_order:
         notes.append(f"it was saved with norm_type={saved.norm_type}")
     counters = saved.counters._replace(heavy_in_a_row=0) if notes else saved.counters
-    memory.load(state, counters)
+    run.load(state, counters)
     return counters, notes

@@ -1,6 +1,6 @@
 """Makes sure that what optimizers are about to apply is what the Clipper checks and clips.
 
-A Guard is worked out once for some optimizers, and holds for as long as they keep the same
+A Pairing is worked out once for some optimizers, and holds for as long as they keep the same
 parameters.
 """
 
@@ -15,14 +15,16 @@ from .. import _C
 from ..distributed.flat_shards import FlatPart
 from ..master.grads import model_weights
 from ..master.steps import check_masters
+from ..model.followed import FollowedModel
+from ..model.parameters import Parameters
 from ..optim.base import ClippingOptimizer
 from ..optim.lost_updates import lost_updates_warning
-from ..stages.gather import gather
-from ..stages.sharing import coverage, sharing_pairs
+from ..stages.sharing import coverage
 from ..tensors import stepped_parameters
-from .parameters import Parameters
-from .warn import OnceEach
+from ..warn import OnceEach
 from .wrappers import runs_users_code, unwrap
+
+_MOST_PAIRINGS = 4  # one Clipper may serve several optimizers in turn
 
 
 def listed_optimizers(optimizer: Any) -> list[Optimizer]:
@@ -34,7 +36,7 @@ def listed_optimizers(optimizer: Any) -> list[Optimizer]:
     return optimizers
 
 
-def containers_of(optimizers: Sequence[Optimizer]) -> list[Any]:
+def _containers_of(optimizers: Sequence[Optimizer]) -> list[Any]:
     """Return lists whose contents change whenever what these optimizers step does."""
     found: list[Any] = [optimizers]
     for optimizer in optimizers:
@@ -64,24 +66,24 @@ def _slots_by_id(known: Sequence[Any], stepped: Sequence[Tensor]) -> dict[int, i
     return halves | masters | slots | flats
 
 
-class Guard:
+class Pairing:
     """How the parameters of some optimizers relate to the Clipper's.
 
     Attributes:
         gradients: returns the Clipper's present gradients, by slot.
         slot_of: the slot of each parameter that both have, by its id.
         others: the optimizers' parameters that the Clipper was not given.
-        clipping: the optimizers that can apply the factors in their own kernel.
-        written: the slots that must be written even when those do so.
     """
 
     def __init__(self, optimizers: list[Any], parameters: Parameters, warnings: OnceEach) -> None:
-        self.contents = _C.contents_of(containers_of(optimizers))
+        self.parameters, self.contents = parameters, _C.contents_of(_containers_of(optimizers))
         self.optimizers, self.unwrapped = optimizers, list(map(unwrap, optimizers))
         layers = [layer for each in self.unwrapped for layer in each.layers]
         if len(set(map(id, layers))) < len(layers):
             raise ValueError("an optimizer is listed twice, alone or in a wrapper; list it once")
-        named, self._grad_of = parameters.found.named, parameters.settings.grad_of
+        self.may_hold_scaler = any(each.places for each in self.unwrapped)
+        named, settings = parameters.local.named, parameters.settings
+        self._grad_of = settings.grad_of
         self._names, self._warnings = list(named), warnings
         self.has_many_factors, self.gradients = parameters.has_many_factors, parameters.gradients
         known, stepped = tuple(named.values()), stepped_parameters(optimizers)
@@ -106,16 +108,9 @@ class Guard:
         self._unstepped_bits = int.from_bytes(flags, "big")
 
         self._checkable = [layer for layer in layers if isinstance(layer, ClippingOptimizer)]
-        self.clipping = [each for each in optimizers if isinstance(each, ClippingOptimizer)]
-        rest = [each for each in optimizers if not isinstance(each, ClippingOptimizer)]
-        self.written = {self.slot_of.get(id(p)) for p in stepped_parameters(rest)}
-        # A parameter that another optimizer holds too has its gradient written.
-        folded = (self.slot_of.get(id(p)) for p in stepped_parameters(self.clipping))
-        self._can_fold = bool(self.clipping) and self.written.isdisjoint(folded)
-        is_wrapped = len(layers) > len(optimizers)
-        poisons = parameters.settings.on_nonfinite == "poison"
-        if self.others or flats or self._grad_of or is_wrapped or poisons:
-            self._can_fold = False
+        # Folding saves one read on steps that clip, so only the plainest case is worth it.
+        is_plain = len(layers) == len(self._checkable) == 1 and not (self.others or flats)
+        self._can_fold = is_plain and not self._grad_of and settings.on_nonfinite != "poison"
 
         for each in self.unwrapped:
             if message := lost_updates_warning(each.layers[-1]):
@@ -128,39 +123,21 @@ class Guard:
         held = gradients if type(gradients) is _C.TensorList else _C.TensorList(gradients)
         return not int.from_bytes(held.present(), "big") & self._unstepped_bits
 
-    def plan_optimizers(self) -> dict[int, Any]:
+    def plan_optimizers(self, gradients: Sequence[Any], *, may_fold: bool) -> Any:
         """Raise now what gradnorm's optimizers and masters would raise in the step.
 
-        Returns each such optimizer's checked step, by its id. One that runs a user's code in its
-        step is left out, since that code may yet put right what the optimizer would refuse.
+        Returns the checked step of an optimizer that can apply the factors itself, or None. It
+        cannot if a user's code would see the gradients first, or if it does not step them all.
         """
         for each in self.unwrapped:
             check_masters(each.layers[-1])
-        slot_of = self.slot_of if self._can_fold and self.has_many_factors else None
-        return {
-            id(each): each.plan_step(slot_of)
-            for each in self._checkable
-            if not runs_users_code(each)
-        }
-
-    def may_fold(self, gradients: Sequence[Any], planned: dict[int, Any]) -> bool:
-        """Whether the `clipping` optimizers can apply the factors, with their gradients unwritten.
-
-        They cannot if a user's code would see those gradients, or if another optimizer's write
-        would reach them. Nor can they while there is a gradient that no optimizer here steps: a
-        later call for another optimizer would measure some gradients clipped and some not.
-        """
-        if not (self._can_fold and self._all_are_stepped(gradients)):
-            return False
-        for each in self.optimizers:
-            if id(each) not in planned and runs_users_code(each):
-                return False
-        if not self.written or not gather(gradients, "auto", write=True).may_overlap():
-            return True
-        pairs = sharing_pairs(gradients)
-        return all(
-            (first in self.written) == (second in self.written) for first, second, _ in pairs
-        )
+        may_fold = may_fold and self._can_fold and self._all_are_stepped(gradients)
+        slot_of = self.slot_of if may_fold and self.has_many_factors else None
+        planned = None
+        for optimizer in self._checkable:
+            if not runs_users_code(optimizer):  # which may yet put right what it would refuse
+                planned = optimizer.plan_step(slot_of)
+        return planned if may_fold else None
 
     def check(self, gradients: Sequence[Any], *, scaled: bool) -> Sequence[Any]:
         """Raise unless the step is safe. Returns the gradients of `others`, to be checked too."""
@@ -223,3 +200,36 @@ class Guard:
                     "the tensor that grad_of gives. Set .grad to that tensor or to None, or call "
                     "clip_() and step the optimizer yourself"
                 )
+
+
+class Pairings:
+    """The pairings of the optimizers that a Clipper has met lately."""
+
+    def __init__(self, model: FollowedModel) -> None:
+        self._model, self._warnings = model, OnceEach()
+        self._known: list[Pairing] = []
+
+    def of(self, optimizer: Any) -> Pairing:
+        """Follow the model, and return the pairing for one optimizer or several."""
+        optimizers, model = listed_optimizers(optimizer), self._model
+        containers = _containers_of(optimizers)
+        model.follow()
+        for pairing in self._known:
+            if _C.has_contents(containers, pairing.contents):
+                # Parameters that the model lacked may have joined it since, unseen.
+                is_current = model.source.is_predictable or not pairing.others
+                if pairing.parameters is model.parameters and is_current:
+                    return pairing
+                self._known.remove(pairing)
+                break
+        if any([model.source.follow(each) for each in optimizers]):
+            self._warnings.warn(
+                "max_norm",
+                'the optimizer has a parameter group with a "max_norm", which this Clipper does '
+                "not read. Construct it from optimizer.param_groups, or use PerGroup",
+            )
+        model.follow(force=True)
+        current = [each for each in self._known if each.parameters is model.parameters]
+        self._known = [Pairing(optimizers, model.parameters, self._warnings), *current]
+        del self._known[_MOST_PAIRINGS:]
+        return self._known[0]

@@ -19,6 +19,10 @@ class DelayedCopy:
             done.record(torch.accelerator.current_stream(device))
         self._pending = copies, events
 
+    def is_on_its_way(self) -> bool:
+        """Whether `take` would have to wait."""
+        return self._pending is not None and not all(done.query() for done in self._pending[1])
+
     def take(self) -> list[Tensor] | None:
         """Return the copies that were last started, or None if there are none."""
         pending, self._pending = self._pending, None

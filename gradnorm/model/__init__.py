@@ -1,0 +1,1 @@
+"""Which parameters, names and buffers a Clipper has, and which modules own them."""

@@ -1,0 +1,1 @@
+"""A Clipper's state dicts and pickles, and how those of earlier releases open."""
