@@ -226,3 +226,38 @@ def test_a_checkpoint_reaches_a_graph(gpu):
     clipper.load_state_dict(state | {"state": {"value": state["state"]["value"] * 4}})
     graph.replay()
     assert report.max_norm == 6
+
+
+def test_a_captured_threshold_cannot_be_replaced():
+    clipper = Clipper(with_gradients("cuda"), 1.0)
+    clipper.clip_()
+    captured(clipper.clip_)
+    clipper.max_norm = 1
+    with pytest.raises(RuntimeError, match="tensor on the GPU"):
+        clipper.max_norm = 2
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("micro_batches", [False, True])
+def test_eager_steps_on_a_replayed_backward_go_on_after_an_exception(scaled, micro_batches):
+    def backward():
+        model.zero_grad(set_to_none=False)
+        scaler.scale(model(x)).backward()
+
+    model, x = oracle.net().cuda(), torch.tensor([3.0, 4.0], device="cuda")
+    scaler, optimizer = torch.amp.GradScaler(enabled=scaled), optim.SGD(model.parameters(), 1)
+    clipper = Clipper(model, micro_batches=micro_batches)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        backward()
+    torch.cuda.synchronize()
+    graph = captured(backward)[0]
+    graph.replay()
+    with optimizer.register_step_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        clipper.step(optimizer, scaler)
+    for _ in range(3):
+        graph.replay()
+        optimizer.load_state_dict(optimizer.state_dict())
+        assert clipper.step(optimizer, scaler).total_norm == 5
+        scaler.update()
+    assert model.weight[0].tolist() == pytest.approx([-1.8, -2.4])

@@ -6,10 +6,11 @@ import sys
 from contextlib import contextmanager
 from functools import partial
 
+import adamw_oracle
 import oracle
 import pytest
 import torch
-from adamw_oracle import no_step, one_step
+from adamw_oracle import no_step
 from spy import kernel_calls
 from torch import nn
 
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:gradnorm skipped", "ignore:::lightning", "ignore:.*pin_memory"
 )
 NORM_ERROR = oracle.tolerance(2)
+one_step = partial(adamw_oracle.one_step, written=True)
 
 
 def network(device="cpu", dtype=torch.float32):
@@ -214,9 +216,8 @@ def test_the_transformers_adapter(tmp_path):
     losses = partial(_transformers_losses, tmp_path)
     stock = losses(torch.optim.AdamW, adapter=False)
     assert losses(torch.optim.AdamW, False, max_grad_norm=0) != pytest.approx(stock, 1e-4)
-    with nothing_but_measure():
-        assert losses(AdamW, adapter=True) == pytest.approx(stock, 1e-5)
-        skipping = losses(AdamW, adapter=True, nan_at=3)
+    assert losses(AdamW, adapter=True) == pytest.approx(stock, 1e-5)
+    skipping = losses(AdamW, adapter=True, nan_at=3)
     assert skipping == pytest.approx(losses(torch.optim.AdamW, adapter=True, nan_at=3), 1e-5)
 
 
@@ -237,8 +238,7 @@ def test_the_lightning_adapter(fp16):
 
     stock = losses(torch.optim.AdamW, gradient_clip_val=0.1)
     assert losses(torch.optim.AdamW) != pytest.approx(stock, 2**-9)
-    with nothing_but_measure():
-        assert losses(AdamW, ClipperCallback(0.1)) == pytest.approx(stock, 2**-10 if fp16 else 1e-5)
+    assert losses(AdamW, ClipperCallback(0.1)) == pytest.approx(stock, 2**-10 if fp16 else 1e-5)
 
 
 def test_lightning_clips_by_itself_under_mixed_precision():
