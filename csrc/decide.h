@@ -105,7 +105,6 @@ GRADNORM_DEVICE void prepare(const DecideArguments& in, const DecideTables& tabl
   const Wire& wire = tables.wire;
   const double scale = checked_scale(in.loss_scale);
   if (threads.index() == 0) {
-    if (in.buffer) threads.stop_unless(status_of(in.buffer) == Status::ok);
     in.figures[0] = (in.buffer ? joined_total(wire, in.buffer) : *in.total) / scale;
   }
   if (in.buffer && !wire.per_name) return;
@@ -232,7 +231,8 @@ GRADNORM_DEVICE void conclude(const DecideArguments& in, const DecideTables& tab
   if (threads.index() == 0) {
     *tables.counters = counters;
     store_in_report(in, 0, total);
-    in.flags[0] = nonfinite;
+    // A rank's fault is no overflow, and must leave the loss scale alone.
+    in.flags[0] = nonfinite && !(in.buffer && status_of(in.buffer) != Status::ok);
     in.flags[1] = skipped;
   }
 }

@@ -144,8 +144,9 @@ GRADNORM_DEVICE void pack(const PackArguments& in, Threads threads) {
   }
 }
 
+// NaN after a fault on any rank, which the host may learn of only some steps later.
 GRADNORM_DEVICE double joined_total(const Wire& wire, const double* buffer) {
-  return decode_norm(wire, buffer + kHeaderSize);
+  return status_of(buffer) == Status::ok ? decode_norm(wire, buffer + kHeaderSize) : NAN;
 }
 
 GRADNORM_DEVICE double joined_norm(const Wire& wire, const double* buffer, int64_t name) {
@@ -157,16 +158,16 @@ GRADNORM_DEVICE double joined_norm(const Wire& wire, const double* buffer, int64
 struct UnpackArguments {
   Wire wire;
   const double* buffer;
-  double* total;  // null to check the header alone
+  double* total;
   float* rounded;
 };
 
 template <class Threads>
 GRADNORM_DEVICE void unpack(const UnpackArguments& in, Threads threads) {
   if (threads.index()) return;
-  threads.stop_unless(status_of(in.buffer) == Status::ok);
-  if (!in.total) return;
-  *in.total = joined_total(in.wire, in.buffer);
+  const double total = joined_total(in.wire, in.buffer);
+  // A drop-in has no step to skip. After a fault, inf makes it zero the gradients.
+  *in.total = status_of(in.buffer) == Status::ok ? total : INFINITY;
   *in.rounded = float(*in.total);
 }
 

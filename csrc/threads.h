@@ -19,8 +19,6 @@ struct OneThread {
   double sum(double value) const { return value; }
   double max(double value) const { return value; }
   void sync() const {}
-  // The host has already read the header and raised, so the CPU has nothing to stop.
-  void stop_unless(bool) const {}
 };
 
 }  // namespace gradnorm

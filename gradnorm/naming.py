@@ -5,10 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from fnmatch import translate
 
-# Those of torch.compile, FSDP1, activation checkpointing, Lightning and Fabric, and PEFT.
+# Those of torch.compile, FSDP1, activation checkpointing, Lightning and Fabric, and PEFT. The last
+# is gradnorm's own, for a name that stands for another tensor on other ranks.
 _ONLY_WRAPPERS = re.compile(
     r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module"
-    r"|_original_module|base_model\.model|base_layer)\."
+    r"|_original_module|base_model\.model|base_layer|_part\d+)\."
 )
 _DDP = re.compile(r"(?<![^.])module\.")  # which a model may also call a module of its own
 _FLAT = "_flat_param"
@@ -53,6 +54,16 @@ def positions_in(old: Sequence[str], new: Sequence[str]) -> list[int | None]:
         at = {name[level]: i for i, name in enumerate(olds) if repeats[name[level]] == 1}
         best = [at.get(name[level]) if found is None else found for name, found in zip(news, best)]
     return best
+
+
+def part_name(name: str, home: int) -> str:
+    return f"_part{home}.{name}"
+
+
+def joint_holders(old: Sequence[str], new: Sequence[str]) -> list[int] | None:
+    """For each new name, the position of the old one that stood for it and its namesakes."""
+    joint = [re.sub(r"^_part\d+\.", "", name) for name in new]
+    return [*map(list(old).index, joint)] if joint != new and set(joint) == set(old) else None
 
 
 def flat_holders(old: Sequence[str], new: Sequence[str]) -> list[int] | None:

@@ -5,7 +5,7 @@ The drop-ins, the Clipper and the checks all read gradients through a Pipeline.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,16 +16,25 @@ from . import _C
 from .arguments import Number
 from .backends import chosen_backend, kernels_for
 from .backends.base import Kernels
-from .backends.torch_ops import combine
 from .distributed import wire as wires
-from .distributed.flat_shards import are_first_copies
+from .distributed.collectives import all_reduce
+from .distributed.failures import RanksFailed
 from .distributed.names import Names
-from .distributed.shards import find_shards, has_dtensor
-from .distributed.topology import Group, Topology, process_group
+from .distributed.shards import find_shards, has_dtensor, require_settled
+from .distributed.topology import Group, Topology
+from .stages.fingerprint import fingerprints
 from .stages.gather import Activity, Gathered, gather
-from .stages.join import Joined, Terms, join, join_header, join_without_gradients
+from .stages.join import (
+    Joined,
+    Terms,
+    join,
+    join_header,
+    join_without_gradients,
+    raise_unless_ok,
+    read_header,
+)
 from .stages.measure import Measured, measure
-from .tensors import device_of, first_device
+from .tensors import CPU, device_of, first_device, is_capturing, move
 
 GradOf = Callable[[str, Any], Tensor | None]
 
@@ -51,8 +60,9 @@ class Pipeline:
     group: Group = None
     replicas: Group = None
     counted: bytes | None = None  # by slot, whether it enters the norm; None counts all
-    # For each name that may be a copy or an expert under FSDP1, its slot if this rank has it.
-    maybe_own: Sequence[int | None] = ()
+    # The names that count on each rank for want of a wrapper, until they are seen to be no copies.
+    # With each comes its slot, if this rank has it.
+    taken_as_own: dict[str, int | None] = field(default_factory=dict)
     labels: Sequence[str] = ()  # by slot, for errors
     names: Names | None = None  # given these, it finds out which tensors hold NaN or inf
     per_parameter: bool = False  # whether ranks also exchange each name's norm
@@ -87,6 +97,8 @@ class Pipeline:
     def before_measure(self, gathered: Gathered, terms: Terms | None = None) -> None:
         if self.p <= 0 and gathered.topology.groups:
             raise ValueError(f"across ranks norm_type must be above 0, not {self.p}")
+        if gathered.shards:
+            require_settled(gathered.shards, gathered.topology, self.labels)
         # Summing Partial gradients is a collective, which a rank that lacks them would not join.
         if gathered.shards and gathered.shards.partial and gathered.topology.mesh_groups:
             join_header(gathered, terms or self.terms(), groups=gathered.topology.mesh_groups)
@@ -101,35 +113,44 @@ class Pipeline:
         measured: Measured,
         terms: Terms | None = None,
         begun: list["dist.ProcessGroup"] | None = None,
+        *,
+        waits: bool = False,
     ) -> Joined:
         """All-reduce the norms. Each group whose all-reduce has begun is added to `begun`."""
         terms, sources = terms or self.terms(), None
-        if (size := wires.size_of(terms.wire)) > terms.size:  # a very high order
-            join_header(gathered, terms, groups=gathered.topology.groups)
-            terms = terms._replace(size=size)
         if self.names:
-            measured_here = self.names.measured
-            if self.maybe_own:
+            if self.taken_as_own and not is_capturing():
                 join_header(gathered, terms, groups=gathered.topology.groups)  # meets failed ranks
-                measured, measured_here = self._without_copies(measured, measured_here)
+                self._refuse_copies(gathered, measured)
             counts = gathered.topology.counted_here(
-                measured_here,
+                self.names.measured,
                 layout_of=gathered.shards.layout_of if gathered.shards else None,
                 slots=len(gathered.tensors),
             )
             sources = self.names.sources(counts or b"", gathered.place().device)
-        return join(gathered, measured, terms, sources, begun)
+        return join(gathered, measured, terms, sources, begun, waits=waits)
 
-    def _without_copies(self, measured: Measured, counts: bytes) -> tuple[Measured, bytes]:
-        """Count each `maybe_own` gradient on the first rank that has that very gradient."""
+    def _refuse_copies(self, gathered: Gathered, measured: Measured) -> None:
+        """Raise if a gradient that counts on each rank has the same bits on all of them.
+
+        It may then be a copy that the user averages. Each is looked at until it is first not zero.
+        """
         assert measured.norms is not None
-        slots = [-1 if slot is None else slot for slot in self.maybe_own]
-        norms = torch.cat([measured.norms, measured.norms.new_zeros(1)])[slots]
-        firsts = are_first_copies(norms, process_group(self.group))  # type: ignore[arg-type]
-        copies = {slot for slot, is_first in zip(slots, firsts) if not is_first}
-        total = combine(torch.cat([measured.total.view(1), norms[firsts]]), self.p)
-        counts = bytes(each and slot not in copies for slot, each in enumerate(counts))
-        return measured._replace(total=total), counts
+        norms, rows = measured.norms.tolist(), []
+        for slot in self.taken_as_own.values():
+            tells = slot is not None and 0 < norms[slot] < math.inf
+            bits = int(fingerprints([gathered.tensors[slot]], "auto")) if tells else 0  # type: ignore[index]
+            rows.append([tells, bits, ~bits])
+        table = torch.tensor(rows, dtype=torch.int64, device="cpu")
+        table = all_reduce(table, [self.group], maximum=True, near=gathered.near)  # type: ignore[list-item]
+        for name, (tells, largest, least) in zip([*self.taken_as_own], move(table, CPU).tolist()):
+            if tells and largest == ~least:
+                raise RanksFailed(
+                    f"no wrapper averages {name!r}, so it would count once for each rank, but all "
+                    "have the same gradient. Pass `counted`, which says whose copies enter the norm"
+                )
+            if tells:
+                del self.taken_as_own[name]
 
     def groups(self) -> tuple["dist.ProcessGroup", ...]:
         """Return the process groups to notify, even if gather raised on this rank."""
@@ -150,15 +171,21 @@ class Pipeline:
         except (TypeError, ValueError):
             return ()  # the groups themselves are at fault, so no rank can be told
 
-    def join_as_failed(self, _: BaseException, *, begun: int = 0) -> None:
-        """Make the ranks raise that wait in `join`, but for those of the first `begun` groups."""
-        groups = self.groups_if_known()[begun:]
-        join_without_gradients(groups, self.terms(1.0), near=first_device(self.items), failed=True)
+    def join_as_failed(self, *, begun: int = 0) -> Tensor | None:
+        """Tell the ranks that wait in `join`, but for those of the first `begun` groups."""
+        groups, near = self.groups_if_known()[begun:], first_device(self.items)
+        return join_without_gradients(groups, self.terms(1.0), near=near, failed=True)
 
     def require_names_changed_everywhere(self) -> None:
         """Raise on all ranks, unless all make this call in place of their next `join`."""
-        terms = self.terms(1.0, signature=_NAMES_CHANGED)
-        join_without_gradients(self.groups(), terms, near=first_device(self.items), failed=False)
+        terms, near = self.terms(1.0, signature=_NAMES_CHANGED), first_device(self.items)
+        buffer = join_without_gradients(self.groups(), terms, near=near, failed=False)
+        try:
+            if buffer is not None:
+                raise_unless_ok(read_header(buffer))
+        except RanksFailed as error:
+            error.buffer = buffer
+            raise
 
 
 # The short path. The host's time is most of the cost of clipping a small model, so the common call

@@ -168,6 +168,35 @@ local_tensor_of = attrgetter("_local_tensor")
 spec_of = attrgetter("_spec")
 mesh_placements_and_shape_in = attrgetter("mesh", "placements", "tensor_meta.shape")  # a spec
 
+_FEATURE = "working out which ranks hold what"
+comm_hooks_of = _getter("_comm_hooks", _FEATURE)
+_composable_states = find("torch.distributed._composable_state._module_state_mapping", _FEATURE)
+
+
+def composable_modules() -> list[Any]:
+    """Return the modules of this process that `fully_shard` and its kin were called on."""
+    return list(_composable_states.keys())
+
+
+def root_mesh_of(mesh: Any) -> Any:
+    return mesh._get_root_mesh()
+
+
+def is_under_join(ddp: Any) -> bool:
+    return bool(ddp._join_config.enable)
+
+
+def has_communicator(group: Any, device_type: str) -> bool:
+    """Whether a collective would find the group set up. NCCL does that at its first use."""
+    backend = group._get_backend(torch.device(device_type))
+    return bool(getattr(backend, "_is_initialized", lambda: True)())
+
+
+def is_flattened(parameter: Any) -> bool:
+    """Whether FSDP1 holds it in a flat parameter, or it is one."""
+    return bool(getattr(parameter, "_fsdp_flattened", False))
+
+
 _FEATURE = "MasterGrads"
 foreach_copy = find("torch._foreach_copy_", _FEATURE)
 foreach_types = find("torch.optim.optimizer._foreach_supported_types", _FEATURE)

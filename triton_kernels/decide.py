@@ -14,11 +14,11 @@ from .join import (
     kernel_of_words,
     no_gradient,
     power,
+    ranks_agree,
     read_one,
     read_scalar,
     real,
     root,
-    stop_unless_ranks_agree,
 )
 from .table import INF, only_if
 
@@ -72,8 +72,8 @@ def prepare(
     names, groups = tl.load(tables + NAMES), tl.load(tables + GROUPS)
     header, lanes = at(buffer, tl.float64), tl.arange(0, LANES)
     if buffer != 0:
-        stop_unless_ranks_agree(header)
         whole = decode_norms(header + HEADER_SIZE, buffer != 0, p, units, first, step)
+        whole = tl.where(ranks_agree(header), whole, nan())
     else:
         whole = tl.load(at(total, tl.float64))
     tl.debug_barrier()  # `total` may be the very memory that is written next
@@ -275,5 +275,8 @@ def decide_kernel(
         store_history(tables, figures, tl.min(least_limit), applied, scale, skipped)
         advance(tables, next_state, total, finite, skipped, tl.sum(heavy) != 0)
         store_in_report(report, report_fp64, count * 0, total, count > 0)
-        tl.store(at(flags, tl.uint8), (finite == 0).to(tl.uint8))
+        overflowed = finite == 0
+        if buffer != 0:  # a rank's fault must leave the loss scale alone
+            overflowed &= ranks_agree(at(buffer, tl.float64))
+        tl.store(at(flags, tl.uint8), overflowed.to(tl.uint8))
         tl.store(at(flags, tl.uint8) + 1, skipped.to(tl.uint8))

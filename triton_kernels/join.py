@@ -15,8 +15,8 @@ LANES = tl.constexpr(256)
 FAILED, HAS_FP64, HAS_ANY, SUM_RANKS, MAX_RANKS, ABSENT = (tl.constexpr(at) for at in range(6))
 SIGNATURE, HEADER_SIZE = tl.constexpr(7), tl.constexpr(_C.HEADER_SIZE)
 MIRROR = tl.constexpr(2.0**50)
-# Triton drops an assertion unless `debug` is on. With 8 warps, decide spills registers on sm_100.
-JOIN_OPTIONS = OPTIONS | {"debug": True, "sanitize_overflow": False, "num_warps": 4}
+# With 8 warps, decide spills registers on sm_100.
+JOIN_OPTIONS = OPTIONS | {"num_warps": 4}
 
 
 def kernel_of_words(function: triton.JITFunction) -> triton.JITFunction:
@@ -101,7 +101,7 @@ def decode_norms(
 
 
 @triton.jit
-def stop_unless_ranks_agree(header: tl.tensor) -> None:
+def ranks_agree(header: tl.tensor) -> tl.tensor:
     ranks = tl.load(header + SUM_RANKS)
     adds = ranks != 0
     agree = (tl.load(header + FAILED) == 0) & ((ranks == 0) | (tl.load(header + MAX_RANKS) == 0))
@@ -114,10 +114,7 @@ def stop_unless_ranks_agree(header: tl.tensor) -> None:
         no_variance = (mean == tl.floor(mean)) & (check == ranks * mean * mean)
         agree &= tl.where(adds, no_variance, part + check == MIRROR)
     absent = tl.load(header + ABSENT) + tl.load(header + ABSENT + 1)
-    agree &= tl.where(adds, absent == 0, absent == MIRROR)
-    tl.device_assert(
-        agree, "gradnorm failed on another rank, or ranks differ in settings or gradients"
-    )
+    return agree & tl.where(adds, absent == 0, absent == MIRROR)
 
 
 @triton.jit
@@ -211,9 +208,8 @@ def unpack_kernel(
     rounded: tl.int64,
 ) -> None:
     header = at(buffer, tl.float64)
-    stop_unless_ranks_agree(header)
-    if total != 0:
-        p, first, step = real(p_bits), real(first_bits), real(step_bits)
-        norm = decode_norms(header + HEADER_SIZE, total != 0, p, units, first, step)
-        tl.store(at(total, tl.float64), norm)
-        tl.store(at(rounded, tl.float32), norm.to(tl.float32))
+    p, first, step = real(p_bits), real(first_bits), real(step_bits)
+    norm = decode_norms(header + HEADER_SIZE, total != 0, p, units, first, step)
+    norm = tl.where(ranks_agree(header), norm, INF)  # which zeroes the gradients, as in csrc/join.h
+    tl.store(at(total, tl.float64), norm)
+    tl.store(at(rounded, tl.float32), norm.to(tl.float32))

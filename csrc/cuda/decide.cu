@@ -1,7 +1,4 @@
 // Stages 3 and 4, join and decide: the code of ../join.h and ../decide.h, run by one block.
-#undef NDEBUG  // the assertion below is how another rank's error stops this one
-#include <assert.h>
-
 #include "decide.h"
 #include "reduce.cuh"
 
@@ -14,10 +11,6 @@ struct OneBlock {
   __device__ double sum(double value) const { return block_sum(value); }
   __device__ double max(double value) const { return block_max(value); }
   __device__ void sync() const { __syncthreads(); }
-  // The host learns of it at its next CUDA call, and no later kernel runs.
-  __device__ void stop_unless(bool agreed) const {
-    assert(agreed && "gradnorm failed on another rank, or ranks differ in settings or gradients");
-  }
 };
 
 __global__ void __launch_bounds__(kThreads, 1)

@@ -77,7 +77,7 @@ def _check_copies(
         stepped = stepped_parameters([source]) if hasattr(source, "param_groups") else ()
         parameters = stepped or tuple(named.values())
         audience.device = device_of(parameters)
-        sharding = sharding_of(source, parameters)
+        sharding = sharding_of([source], parameters)
         plan = replicas.plan(named, group, owners=owners, sharding=sharding)
         audience.groups = [*plan, *groups_of(named.values(), group)]
         comparisons = replicas.compared(plan, tolerance(rtol, atol))

@@ -12,18 +12,20 @@ from ..distributed.flat_shards import Sharding
 from ..distributed.shards import find_shards
 from ..distributed.topology import Group, mesh_ranks
 from ..tensors import unwrapped
-from ..torch_private import keystr, tree_flatten_with_path
+from ..torch_private import is_flattened, keystr, tree_flatten_with_path
 from .compare import Comparison, Tolerance
 from .local import Named
 
 # For each group, in the order of their collectives, the local tensors that it compares.
-Plan = dict["dist.ProcessGroup", Named]
+TensorsByGroup = dict["dist.ProcessGroup", Named]
 Comparisons = dict["dist.ProcessGroup", Comparison]
 
 
-def plan(tensors: Named, group: Group, *, owners: Named, sharding: Sharding) -> Plan:
+def plan(tensors: Named, group: Group, *, owners: Named, sharding: Sharding) -> TensorsByGroup:
     """`owners` has the parameter that each tensor belongs to, whose layout it shares."""
-    flat = {name for name in tensors if hasattr(owners.get(name), "_fsdp_flattened")}
+    if sharding.unplaced:
+        raise ValueError("only FSDP1's wrapper knows who holds copies of these; pass that module")
+    flat = {name for name in tensors if is_flattened(owners.get(name))}
     rest = {name: tensor for name, tensor in tensors.items() if name not in flat}
     # A missing tensor has its parameter's layout, so that its rank still joins every group.
     aligned = [owners[name] for name in rest] if owners.keys() >= rest.keys() else []
@@ -47,7 +49,7 @@ def _flat_replicas(sharding: Sharding, group: Group, is_shard: bool) -> list["di
     ]
 
 
-def _by_placements(tensors: Named, group: Group, parameters: list[Any]) -> Plan:
+def _by_placements(tensors: Named, group: Group, parameters: list[Any]) -> TensorsByGroup:
     listed = list(tensors.values())
     shards = find_shards(listed, parameters)
     if shards is None:
@@ -63,7 +65,7 @@ def _by_placements(tensors: Named, group: Group, parameters: list[Any]) -> Plan:
             groups[-1].append(group)
     widest = max((mesh for mesh, _ in shards.layouts), key=lambda mesh: mesh.size())
     groups.append(widest.get_all_groups() if group is None else [group])
-    result: Plan = {}
+    result: TensorsByGroup = {}
     for name, tensor, layout in zip(tensors, shards.locals, shards.layout_of):
         for each in groups[layout]:
             result.setdefault(each, {})[name] = tensor
@@ -72,22 +74,22 @@ def _by_placements(tensors: Named, group: Group, parameters: list[Any]) -> Plan:
 
 def tied_plan(
     tensors: Named, tied: Mapping[str, tuple[str, "dist.ProcessGroup"]], what: str
-) -> Plan:
-    result: Plan = {}
+) -> TensorsByGroup:
+    result: TensorsByGroup = {}
     for name, (label, group) in tied.items():
         (result.setdefault(group, {})[f"tied {what}{label}"],) = unwrapped([tensors.get(name)])
     return result
 
 
-def merged(plans: Iterable[Plan]) -> Plan:
-    result: Plan = {}
+def merged(plans: Iterable[TensorsByGroup]) -> TensorsByGroup:
+    result: TensorsByGroup = {}
     for each in plans:
         for group, tensors in each.items():
             result[group] = result.get(group, {}) | tensors
     return result
 
 
-def compared(plan: Plan, tolerance: Tolerance) -> Comparisons:
+def compared(plan: TensorsByGroup, tolerance: Tolerance) -> Comparisons:
     return {group: Comparison(tensors, group, tolerance) for group, tensors in plan.items()}
 
 

@@ -23,7 +23,7 @@ from .asserts import named_buffers, tolerance
 from .failure import CheckFailed
 from .local import NO_GRADIENTS, NO_TENSORS, Named, Probe, any_values, device_of
 from .outcome import Audience, conclude, conclude_as_failed, groups_of, refuse_capture
-from .replicas import Plan
+from .replicas import TensorsByGroup
 
 MOMENTS = {
     "before_backward": ("weights", "zeroed", "lr"),
@@ -88,7 +88,7 @@ class SanityChecks:
         self.enabled = arguments.flag(enabled, "enabled")
         self._model = model if hasattr(model, "named_parameters") else None
         self._named = arguments.named_tensors(model, "model")
-        self._sharding = sharding_of(model, list(self._named.values()))
+        self._sharding = sharding_of([model], list(self._named.values()))
         self._buffers = arguments.flag(buffers, "buffers")
         if self._buffers:
             named_buffers(model)
@@ -196,7 +196,7 @@ class SanityChecks:
         named = arguments.named_tensors(named, "model")
         if lost := self._tied.keys() - named.keys():
             raise ValueError(f"tied names {sorted(lost)}, which the model no longer has")
-        self._named, self._sharding = named, sharding_of(self._model, list(named.values()))
+        self._named, self._sharding = named, sharding_of([self._model], list(named.values()))
         return True
 
     def _groups(self, checks: set[str]) -> list[Any]:
@@ -218,16 +218,18 @@ class SanityChecks:
         if "lr" in checks and self._scheduler is not None:
             yield from local.learning_rates(self._optimizer, self._scheduler)
 
-    def _across(self, tensors: Named, owners: Named) -> Plan:
+    def _across(self, tensors: Named, owners: Named) -> TensorsByGroup:
         return replicas.plan(tensors, self._group, owners=owners, sharding=self._sharding)
 
-    def _copies(self, tensors: Named, what: str) -> Plan:
+    def _copies(self, tensors: Named, what: str) -> TensorsByGroup:
         """For tensors by the names of their parameters."""
         renamed = {what + name: tensor for name, tensor in tensors.items()}
         across = self._across(renamed, dict(zip(renamed, self._named.values())))
         return replicas.merged([replicas.tied_plan(tensors, self._tied, what), across])
 
-    def _plans(self, checks: set[str], gradients: local.Gradients | None) -> Iterator[Plan]:
+    def _plans(
+        self, checks: set[str], gradients: local.Gradients | None
+    ) -> Iterator[TensorsByGroup]:
         if checks.isdisjoint({"weights", "gradients", "optimizer"}):
             return
         owner = masters_of(self._model)
@@ -245,7 +247,7 @@ class SanityChecks:
             state = replicas.optimizer_state(self._optimizer, names)
             yield self._across(state.tensors, state.flat_owners)
 
-    def _buffer_plans(self) -> Iterator[Plan]:
+    def _buffer_plans(self) -> Iterator[TensorsByGroup]:
         buffers = named_buffers(self._model)
         if self._group is not None:
             yield self._across(buffers, buffers)

@@ -6,7 +6,7 @@ from dataclasses import fields
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -48,24 +48,25 @@ _TRACED = (
 class Clipper:
     """Unscales, checks and clips the gradients of `model`, and decides whether to step.
 
-    With `group`, `replicas`, DTensors or FSDP, all ranks construct it and call it together.
+    Across ranks, as under DDP or FSDP, all ranks construct it and call it together.
 
     Args:
-        model: a module, MasterGrads, parameters, named parameters or parameter groups. The Clipper
-            follows the model when parameters are added or replaced, and restores its buffers
-            after a skip. A group with a "max_norm" is clipped on its own.
+        model: a module, MasterGrads, a pipeline stage, parameters, named parameters or parameter
+            groups. The Clipper follows the model when parameters are added or replaced, and
+            restores its buffers after a skip. A group with a "max_norm" is clipped on its own.
         max_norm: a number above 0, a 0-d tensor that is read at every step, a function of the step,
             or one of `gradnorm.policies`. "inf" only measures.
         norm_type: the order of the norm, above 0.
         on_nonfinite: "skip" changes nothing, "poison" fills every gradient with NaN, and "raise"
             names the parameters.
-        group: the ranks that together hold one copy of the gradients. FSDP and DTensors bring
-            their own.
+        group: the ranks that together hold one copy of the gradients. FSDP, DTensors and
+            pipeline stages bring their own.
         counted: whether this rank's copy of `(name, parameter)` enters the norm. Asked once each.
         grad_of: the gradient of `(name, parameter)`, when it is not `parameter.grad`.
         per_parameter: whether reports give each parameter's norm.
         backend: "cuda", "triton", "cpu" or "torch". By default the best for the device.
-        replicas: data-parallel ranks, which agree on overflow but do not add up their norms.
+        replicas: data-parallel ranks, which agree on overflow but do not add up their norms. By
+            default those of a DDP module. False takes none, and saves the all-reduce.
         max_consecutive_skips: more skipped steps in a row are an error. None allows any number.
         restart_after: a policy whose learnt threshold has left under a quarter of the norm for so
             many steps in a row starts afresh. None turns that off.
@@ -97,7 +98,7 @@ class Clipper:
         per_parameter: bool = False,
         backend: str | None = None,
         *,
-        replicas: Group = None,
+        replicas: "Group | Literal[False]" = None,
         max_consecutive_skips: int | None = 100,
         restart_after: int | None = 50,
         history: int | None = 256,
@@ -384,6 +385,11 @@ class Clipper:
 def decide_without_writing(clipper: Clipper, loss_scale: Number) -> tuple[Report, Write]:
     """Decide for a trainer that steps copies of the gradients. The write holds for one step."""
     return clipper._take(Call(DECIDE, loss_scale))
+
+
+def has_other_ranks(clipper: Clipper) -> bool:
+    """Whether other ranks wait for this one in each step."""
+    return bool(clipper._stepper.model.parameters.pipeline.groups())
 
 
 def number_latest_step(clipper: Clipper, number: int) -> None:

@@ -6,10 +6,13 @@ set, and then raises its own error. The others see the flag and raise too.
 
 from collections.abc import Callable
 from types import TracebackType
+from typing import Any
 
 
 class RanksFailed(RuntimeError):
     """Raised on every rank after a collective, so none is left waiting to be told."""
+
+    buffer: Any = None  # the all-reduce's result, if other ranks may not have read theirs
 
 
 class RanksDiffer(RanksFailed):

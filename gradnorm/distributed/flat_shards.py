@@ -1,6 +1,5 @@
 """Finds the ranks among which FSDP1 shards a model. Its shards look like whole tensors."""
 
-import math
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,24 +7,19 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .collectives import all_reduce
+from ..torch_private import is_flattened
 
 
 class Sharding(NamedTuple):
     groups: list["dist.ProcessGroup"]  # each distinct set of ranks that shares shards
     sharded: set[int]  # the ids of the parameters that are shards
-    replica_groups: list["dist.ProcessGroup"]  # of NO_SHARD and the hybrid strategies
-    replicas_of: dict[int, set[int]]  # by id, the ranks that average a NO_SHARD gradient
+    # The ranks that average some gradients under NO_SHARD or a hybrid strategy, and their ids.
+    averages: list[tuple["dist.ProcessGroup", set[int]]]
     unplaced: list[Tensor]  # flattened by a wrapper that is in none of the modules
 
-    def may_be_own(self, parameter: Tensor) -> bool:
-        """Whether other ranks may hold something else under its name, as with experts.
-
-        FSDP1 does not say. A parameter that it leaves whole can be either that or a copy.
-        """
-        ranks = {rank for group in self.groups for rank in dist.get_process_group_ranks(group)}
-        is_whole = parameter.requires_grad and id(parameter) not in self.sharded
-        return is_whole and not ranks <= self.replicas_of.get(id(parameter), set())
+    @property
+    def replica_groups(self) -> list["dist.ProcessGroup"]:
+        return [group for group, _ in self.averages]
 
 
 def _held_by(wrapper: Any) -> list[Tensor]:
@@ -33,46 +27,38 @@ def _held_by(wrapper: Any) -> list[Tensor]:
     return [] if handle is None else [handle.flat_param, *(handle.flat_param._params or ())]
 
 
-def sharding_of(modules: Sequence[nn.Module], parameters: Sequence[Tensor]) -> Sharding:
+def sharding_of(modules: Sequence[Any], parameters: Sequence[Tensor]) -> Sharding:
     """How FSDP1 has laid out these parameters. It is empty if FSDP1 holds none."""
-    groups, sharded, replica_groups = {}, set(), []
-    replicas_of: dict[int, set[int]] = {}
-    unplaced = {id(p): p for p in parameters if getattr(p, "_fsdp_flattened", False)}
+    groups, sharded = {}, set()
+    averages: dict[tuple[int, ...], tuple[dist.ProcessGroup, set[int]]] = {}
+    unplaced = {id(p): p for p in parameters if is_flattened(p)}
     fsdp = sys.modules["torch.distributed.fsdp"].FullyShardedDataParallel if unplaced else ()
     wrapper: Any
-    for wrapper in (each for root in modules if unplaced for each in root.modules()):
-        held = _held_by(wrapper) if isinstance(wrapper, fsdp) else ()
-        if not [unplaced.pop(id(p)) for p in held if id(p) in unplaced]:
+    for wrapper in (
+        each
+        for root in modules
+        if unplaced and isinstance(root, nn.Module)
+        for each in root.modules()
+    ):
+        held = {*map(id, _held_by(wrapper))} if isinstance(wrapper, fsdp) else set()
+        if not [unplaced.pop(key) for key in held & unplaced.keys()]:
             continue
         group = wrapper.process_group
         if wrapper._handle.uses_sharded_strategy:
             groups[tuple(dist.get_process_group_ranks(group))] = group
-            sharded |= {*map(id, _held_by(wrapper))}
+            sharded |= held
             group = getattr(wrapper, "_inter_node_pg", None)
-        else:
-            ranks = set(dist.get_process_group_ranks(group))
-            replicas_of |= dict.fromkeys(map(id, _held_by(wrapper)), ranks)
         if group is not None:
-            replica_groups.append(group)
-    return Sharding(
-        list(groups.values()), sharded, replica_groups, replicas_of, [*unplaced.values()]
-    )
+            ranks = tuple(dist.get_process_group_ranks(group))
+            averages.setdefault(ranks, (group, set()))[1].update(held)
+    return Sharding([*groups.values()], sharded, [*averages.values()], [*unplaced.values()])
 
 
-def are_first_copies(norms: Tensor, group: "dist.ProcessGroup") -> list[bool]:
-    """Return for each gradient, given its norm, whether no earlier rank has the same one.
-
-    All ranks call it together, with 0 for a gradient that they lack. It waits for the device.
-    """
-    table = norms.new_zeros(group.size(), len(norms), device="cpu")
-    table[group.rank()] = norms  # waiting here raises another rank's error before the all-reduce
-    table = all_reduce(table, [group], maximum=False, near=norms.device)
-    *earlier, own = table[: group.rank() + 1].tolist()
-    # Copies may have been summed in different orders, so their norms are only close.
-    return [
-        not (norm and any(math.isclose(row[at], norm, rel_tol=1e-6) for row in earlier))
-        for at, norm in enumerate(own)
-    ]
+def may_be_shard(parameter: Any) -> bool:
+    """Whether FSDP1 may have left only a part of it on this rank. Such a part is always flat."""
+    if hasattr(parameter, "_sharded_size"):
+        return bool(parameter._sharded_size != parameter._unpadded_unsharded_size)
+    return is_flattened(parameter) and parameter.ndim == 1
 
 
 def shards_and_whole(root: Any) -> tuple[list[Tensor], list[Tensor]]:

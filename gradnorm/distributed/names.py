@@ -21,7 +21,9 @@ class Description(NamedTuple):
     has_fp64: bool = False
     settings: str = ""  # must be the same on every rank
     error: str | None = None
-    maybe_own: tuple[str, ...] = ()  # whole under FSDP1: copies, or else different on each rank
+    taken_as_own: tuple[str, ...] = ()  # counted on each rank, since no wrapper averages them
+    # The homes of a name's tensors, where known. With several, the name stands for several tensors.
+    homes: tuple[tuple[str, int], ...] = ()
 
 
 def _merged(own: Description, group: "dist.ProcessGroup", near: torch.device) -> Description:
@@ -48,7 +50,8 @@ def _merged(own: Description, group: "dist.ProcessGroup", near: torch.device) ->
         has_fp64=any(other.has_fp64 for other in everyones),
         settings=settings[0],
         error=next(iter(errors), None),
-        maybe_own=tuple(dict.fromkeys(name for other in everyones for name in other.maybe_own)),
+        taken_as_own=tuple(dict.fromkeys(n for other in everyones for n in other.taken_as_own)),
+        homes=tuple(dict.fromkeys(pair for other in everyones for pair in other.homes)),
     )
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import _C
 from ..tensors import dtensor_type, unwrapped
-from ..torch_private import local_tensor_of, spec_of
+from ..torch_private import composable_modules, local_tensor_of, spec_of
 from .topology import ALONE, Group, Layout, Topology
 
 
@@ -59,6 +59,30 @@ class Shards:
         return dtensor_type()(
             result, _scalar_spec(mesh, id(mesh), result.dtype), requires_grad=False
         )
+
+
+def require_settled(shards: Shards, topology: Topology, labels: Sequence[str]) -> None:
+    """Raise if other ranks may hold either a copy of some gradient, or another tensor."""
+    *by_layout, plain = topology.reductions.unsettled
+    # Beside tensor parallelism a plain tensor is a copy. FSDP2 does not even average it.
+    plain = (
+        plain and -1 in shards.layout_of and _are_fsdp2s(shards.wrappers[:1] + shards.wrappers[-1:])
+    )
+    unsettled = [*by_layout, plain]
+    for slot, layout in enumerate(shards.layout_of if any(unsettled) else ()):
+        if unsettled[layout] and (layout >= 0 or shards.locals[slot] is not None):
+            raise ValueError(
+                f"{repr(labels[slot]) if labels else f'item {slot}'} is on fewer ranks than other "
+                "gradients, and nothing says what the rest hold in its place. If each holds "
+                "another tensor, as with experts, pass `group`, spanning all ranks of one model. "
+                "If they hold copies, pass them to a Clipper as `replicas`"
+            )
+
+
+def _are_fsdp2s(gradients: Sequence[Any]) -> bool:
+    """Whether `fully_shard` has laid out any of these gradients."""
+    held = (p for module in composable_modules() for p in module.parameters())
+    return any(p.grad is gradient for p in held for gradient in gradients)
 
 
 def starts_with_dtensor(tensors: Sequence[Any]) -> bool:

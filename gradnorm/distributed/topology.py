@@ -1,6 +1,7 @@
 """Works out which groups to reduce over, and which rank's copy of each tensor counts."""
 
 import math
+import re
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +10,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch.distributed as dist
 
+from ..torch_private import has_communicator, root_mesh_of
+
 Group: TypeAlias = "dist.ProcessGroup | None"
 Layout = tuple[Any, tuple[Any, ...]]  # a DeviceMesh and placements
+_TENSOR_PARALLEL = re.compile(r"(^|[_ -])(tp|mp|tensor|model)($|[_ -])", re.IGNORECASE)
 
 
 def process_group(group: Any, name: str = "group") -> Group:
@@ -33,6 +37,9 @@ class Reductions(NamedTuple):
     weights: tuple[int, ...]  # for each layout; they sum to 0 over the ranks that hold it
     everywhere: tuple[bool, ...]  # for each layout, whether every reduced rank holds it
     group_in_mesh: bool  # whether all ranks of `group` hold one of the layouts
+    # By layout, then for plain tensors: whether some ranks may hold a copy of such a tensor or
+    # another tensor, and nothing says which.
+    unsettled: tuple[bool, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +63,7 @@ class Topology:
             me=dist.get_rank(),
             world=dist.get_world_size(),
             with_copies=with_copies,
+            may_use_world=bool(layouts) and _is_world_ready(layouts[0][0]),
         )
         named = {"world": dist.group.WORLD, "replicas": replicas}
         groups: list[Any] = [
@@ -85,7 +93,12 @@ class Topology:
         return owned if chosen is None else bytes(map(min, owned, chosen))
 
 
-ALONE = Topology((), Reductions((), counts=(True,), weights=(), everywhere=(), group_in_mesh=False))
+ALONE = Topology(
+    (),
+    Reductions(
+        (), counts=(True,), weights=(), everywhere=(), group_in_mesh=False, unsettled=(False,)
+    ),
+)
 
 
 def _is_sharded(placement: Any) -> bool:
@@ -98,6 +111,31 @@ def mesh_ranks(mesh: Any, dims: Sequence[int]) -> set[int]:
     return set(mesh.mesh[index].flatten().tolist())
 
 
+def _is_world_ready(mesh: Any) -> bool:
+    return mesh.device_type != "cuda" or has_communicator(dist.group.WORLD, "cuda")
+
+
+def _tensor_parallel_ranks(mesh: Any, placements: tuple[Any, ...]) -> list[set[int]]:
+    """Return the ranks along each dimension that a name, or a strided shard, shows to be such."""
+    found = [
+        mesh_ranks(each, [d])
+        for each in (mesh, root_mesh_of(mesh))
+        for d, name in enumerate(each.mesh_dim_names or ())
+        if _TENSOR_PARALLEL.search(name)
+    ]
+    is_strided = any(hasattr(placement, "split_factor") for placement in placements)
+    return found + [mesh_ranks(mesh, [mesh.ndim - 1])] * is_strided
+
+
+def _spanned(me: int, sets: Sequence[set[int]]) -> set[int]:
+    """Groups are laid out on a grid, so two of them together span the sums of their offsets."""
+    found = {me}
+    for ranks in sorted(sets, key=len, reverse=True):
+        if not ranks <= found:
+            found = {rank + other - me for rank in found for other in ranks}
+    return found
+
+
 @lru_cache(maxsize=64)
 def _reductions(
     weak_layouts: Any,
@@ -107,6 +145,7 @@ def _reductions(
     me: int,
     world: int,
     with_copies: bool,
+    may_use_world: bool,
 ) -> Reductions:
     layouts = [(mesh(), placements) for mesh, placements in weak_layouts]
     held = [i for i, (mesh, _) in enumerate(layouts) if mesh.get_coordinate() is not None]
@@ -129,11 +168,14 @@ def _reductions(
         candidates += [
             ((i, d), mesh_ranks(mesh, [d])) for d, p in enumerate(placements) if not _is_sharded(p)
         ]
-    if candidates and not weak_group and any(layouts[i][0].size() == world for i in held):
-        # One collective then serves every dimension, and replicas hear of each other's NaNs.
+    whole = [i for i in held if layouts[i][0].size() == world]
+    if candidates and not weak_group and whole:
+        # Both reach every rank, so replicas hear of each other's NaNs. The first is one call.
         candidates = [("world", set(range(world)))]
+        if not may_use_world:
+            mesh = layouts[i := min(whole, key=lambda at: layouts[at][0].ndim)][0]
+            candidates = [((i, d), mesh_ranks(mesh, [d])) for d in range(mesh.ndim)]
 
-    # Groups are laid out on a grid, so reducing over two of them spans the sums of their offsets.
     covered = set(dist.get_process_group_ranks(weak_group())) if weak_group else {me}
     in_mesh = any(covered <= mesh_ranks(layouts[i][0], range(layouts[i][0].ndim)) for i in held)
     outside = {me}
@@ -151,8 +193,7 @@ def _reductions(
                 "over; pass a `group` that spans them all"
             )
         axes.append(axis)
-        covered = {rank + other - me for rank in covered for other in ranks}
-        outside = {rank + other - me for rank in outside for other in ranks}
+        covered, outside = _spanned(me, [covered, ranks]), _spanned(me, [outside, ranks])
 
     # Along `group` other ranks hold other tensors. Along any other axis they hold replicas of
     # whatever is not sharded there, and the first one counts.
@@ -163,8 +204,23 @@ def _reductions(
         counts.append(min(outside) in holders and me == min(mesh_ranks(mesh, copies) & covered))
         weights.append(0 if not holders else len(holders) - 1 if me == min(holders) else -1)
         everywhere.append(holders == covered)
+
+    # The user's groups and tensor parallelism say what their ranks hold. Any other rank outside a
+    # tensor's mesh may have a copy of it, or an expert of its own.
+    extents = [
+        mesh_ranks(m, range(m.ndim)) if i in held else {me} for i, (m, _) in enumerate(layouts)
+    ]
+    settled = [
+        set(dist.get_process_group_ranks(each())) for each in (weak_group, weak_replicas) if each
+    ]
+    settled += [ranks for i in held for ranks in _tensor_parallel_ranks(*layouts[i])]
+    everyone = covered.union(*extents)
+    unsettled = [not everyone <= _spanned(me, [each, *settled]) for each in [*extents, {me}]]
     return Reductions(
         tuple(axes),
+        unsettled=tuple(
+            flag and (i in held or i == len(layouts)) for i, flag in enumerate(unsettled)
+        ),
         counts=(*counts, me == min(outside)),
         weights=tuple(weights),
         everywhere=tuple(everywhere),

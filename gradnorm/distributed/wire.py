@@ -17,19 +17,19 @@ _ONE_RANK = 2.0**36
 # The drop-ins send this much whatever their norm_type, so that ranks that differ in it still meet.
 # It holds any order up to about 100.
 COMMON_SIZE = HEADER_SIZE + 132
+_MOST_UNITS_A_NAME = 4  # which holds any order up to 3
 
 
 @cache
 def wire_for(p: float, *, names: int = 0, per_name: bool = False) -> Wire:
-    if p > 2**21:  # the largest rank's norm is then the whole norm, to 1e-5 on a million ranks
-        return Wire(
-            p, units=1, first_exponent=0.0, exponent_step=0.0, names=names, per_name=per_name
-        )
+    """A higher order than fits travels as a maximum, and stages/join.py then adds the rest."""
     step = min(1800 / p, 900.0)  # so that a sum which overflows in one unit is normal in the next
     step = step // 2 * 2 or step  # even exponents scale without rounding
     first = -1074 + (step // 4 * 2 or step / 2)
-    units = math.ceil((1023 - first) / step) + 1
-    return Wire(p, units, first_exponent=first, exponent_step=step, names=names, per_name=per_name)
+    units = math.ceil((1023 - first) / step) + 1 if step > 1 else math.inf
+    if units > (_MOST_UNITS_A_NAME if per_name else COMMON_SIZE - HEADER_SIZE):
+        units, first, step = 1, 0.0, 0.0
+    return Wire(p, int(units), first, exponent_step=step, names=names, per_name=per_name)
 
 
 def size_of(wire: Wire) -> int:

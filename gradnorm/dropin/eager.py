@@ -6,22 +6,32 @@ Each takes parameters, or with `of_parameters=False` the gradients themselves.
 import math
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from .. import arguments
 from ..backends.base import Action, Write
-from ..distributed.failures import sharing_failure
+from ..distributed.failures import RanksFailed
 from ..distributed.topology import Group
 from ..pipeline import Pipeline, gather_one
 from ..stages.apply import apply
-from ..stages.gather import Gathered
+from ..stages.gather import Gathered, gather
 from ..stages.join import unpack_total
-from ..tensors import device_of, is_capturing
+from ..stages.late_faults import LateFaults
+from ..tensors import device_of, is_capturing, unwrapped
 
 _NUMBERS, _LISTS = (float, int), (list, tuple)
+# By the last group of a call, and then by the names of all its groups.
+_late_faults: WeakKeyDictionary[Any, dict[Any, LateFaults]] = WeakKeyDictionary()
+
+
+def _late_faults_of(groups: Sequence[Any]) -> LateFaults:
+    known, names = _late_faults.setdefault(groups[-1], {}), tuple(g.group_name for g in groups)
+    return known.get(names) or known.setdefault(names, LateFaults())
 
 
 def _gather(pipeline: Pipeline, tensors: Sequence[Any], *, write: bool) -> Gathered:
@@ -99,7 +109,7 @@ def clip_norm(
         may_be_short = False
 
     pipeline = Pipeline(of_parameters=of_parameters, backend=backend, group=group, counted=counted)
-    with sharing_failure(pipeline.join_as_failed):
+    try:
         try:
             pipeline.items = arguments.listed(given, "parameters" if of_parameters else "tensors")
         finally:  # a rank that fails needs both the items and p to join the others
@@ -121,9 +131,26 @@ def clip_norm(
         write, tensors = not _is_unbounded(limit), pipeline.tensors()
         gathered = _gather(pipeline, tensors, write=write)
         measured = pipeline.measure(gathered)
+    except RanksFailed:
+        raise
+    except Exception as error:
+        buffer, groups = pipeline.join_as_failed(), pipeline.groups_if_known()
+        if error_if_nonfinite or buffer is None or not _late_faults_of(groups).defer(error, buffer):
+            raise
+        _late_faults_of(groups).add(buffer)
+        with suppress(TypeError, ValueError, RuntimeError):  # the gradients may be what is wrong
+            if not (isinstance(max_norm, float) and max_norm == math.inf):
+                apply(
+                    gather(unwrapped(pipeline.tensors()), None, write=True),
+                    Write(Action.SCALE, 0.0),
+                )
+        return buffer.new_full((), math.inf, dtype=dtype or torch.float32)
 
-    if gathered.topology.groups:
-        measured = unpack_total(gathered, pipeline.join(gathered, measured), pipeline.terms().wire)
+    if groups := gathered.topology.groups:
+        joined = pipeline.join(gathered, measured, waits=error_if_nonfinite)
+        if joined.unchecked is not None:
+            _late_faults_of(groups).add(joined.unchecked)
+        measured = unpack_total(gathered, joined, pipeline.terms().wire)
     total, result = measured.total, measured.rounded
     if dtype is not None:
         result = total.to(result.device, dtype)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from ..backends import available_backends, torch_ops
+from ..backends import kernels_for, torch_ops
 from ..distributed.flat_shards import shards_and_whole
 from ..dropin import eager
 from ..dropin.paths import PLAIN
@@ -51,7 +51,7 @@ def _is_served(model: Any, max_norm: float, norm_type: float) -> bool:
         and max_norm >= 0
         and norm_type > 0
         and not is_traced()
-        and available_backends(model.compute_device) != ["torch"]
+        and kernels_for("auto", model.compute_device) is not None
         and all(type(parameter) in PLAIN for parameter in model._ignored_params)
     )
 

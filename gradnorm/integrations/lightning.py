@@ -6,6 +6,7 @@ import sys
 import warnings
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +14,11 @@ from torch.optim import Optimizer
 
 from ..arguments import Threshold
 from ..clipper import Clipper, Report
+from ..clipper.clipper import has_other_ranks
 from ..policies import Policy
-from ..tensors import dtensor_type, stepped_parameters
+from ..tensors import stepped_parameters
 from .adapter import Adapter, check_settings, is_deepspeed_engine, trainers_threshold
-from .safeguards import Duty, Gate
+from .safeguards import Duty, Gate, require_attributes
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -29,8 +31,13 @@ def _packages() -> list[ModuleType]:
     return [package for package in imported if package] or [import_module(default)]
 
 
-def _is_sharded(parameter: Any) -> bool:
-    return type(parameter) is dtensor_type() or getattr(parameter, "_fsdp_flattened", False)
+def _callbacks_of(trainer: Any) -> list[Any]:
+    return trainer.callbacks
+
+
+def _step_of(trainer: Trainer) -> int:
+    """Return the step that Lightning logs under. Its `global_step` counts each optimizer's."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
 class ClipperCallback(*(package.Callback for package in _packages())):  # type: ignore[misc]
@@ -52,11 +59,14 @@ class ClipperCallback(*(package.Callback for package in _packages())):  # type: 
         self._adapters: list[Adapter] = []
         self.report: Report | None = None
         self._saved: list[Any] = []
-        self._ran_backward = False  # in this batch
+        self._searching: dict[Optimizer, Adapter] = {}
         self._gates: dict[int, Gate] = {}  # by the optimizer's id, until its first clip in a batch
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_gates": {}, "_searching": {}}  # these belong to a running Trainer
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state | {"_gates": {}}  # optimizers are pickled without their hooks
+        self.__dict__ = state | {"_gates": {}, "_searching": {}}
 
     @property
     def clippers(self) -> list[Clipper]:
@@ -65,21 +75,27 @@ class ClipperCallback(*(package.Callback for package in _packages())):  # type: 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.gradient_clip_val:
             raise ValueError("give the threshold to ClipperCallback, and no gradient_clip_val too")
+        if sum(isinstance(each, ClipperCallback) for each in _callbacks_of(trainer)) > 1:
+            raise ValueError("this Trainer has two ClipperCallbacks")
+        if stage == "fit":
+            # Lightning clips at the end of this method, after all hooks have seen the gradients.
+            require_attributes(plugin := trainer.precision_plugin, "_after_closure")
+            vars(plugin)["_after_closure"] = self._after_closure
 
-    def _add_adapters(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        wrapper = pl_module if trainer.model is None else trainer.model
-        self._adapters += [
-            Adapter.of(pl_module, optimizer, wrapper=wrapper, settings=self._settings)
-            for optimizer in trainer.optimizers[len(self._adapters) :]
-        ]
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            vars(trainer.precision_plugin).pop("_after_closure", None)
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._adapters = []
-        if is_deepspeed_engine(trainer.model):
-            from .deepspeed.clipping import clipper_in
+    def _new_adapter(self, trainer: Trainer, optimizer: Optimizer, **changes: Any) -> Adapter:
+        module = trainer.lightning_module
+        wrapper = module if trainer.model is None else trainer.model
+        return Adapter.of(module, optimizer, wrapper=wrapper, settings=self._settings | changes)
 
-            self._adapters = [clipper_in(trainer.model, self._settings).adapter]
-        self._add_adapters(trainer, pl_module)
+    def _add_adapters(self, trainer: Trainer) -> None:
+        folder, optimizers = self._settings.get("history_dir"), trainer.optimizers
+        for at in range(len(self._adapters), len(optimizers)):
+            own = Path(folder, f"optimizer-{at}") if folder and len(optimizers) > 1 else folder
+            self._adapters.append(self._new_adapter(trainer, optimizers[at], history_dir=own))
         if self._saved and len(self._saved) != len(self._adapters):
             warnings.warn(
                 f"the checkpoint has {len(self._saved)} Clippers, not {len(self._adapters)}, so "
@@ -91,13 +107,20 @@ class ClipperCallback(*(package.Callback for package in _packages())):  # type: 
                 clipper.load_state_dict(state, strict=False)
         self._saved = []
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._adapters = []
+        if is_deepspeed_engine(trainer.model):
+            from .deepspeed.clipping import clipper_in
+
+            self._adapters = [clipper_in(trainer.model, self._settings).adapter]
+        self._add_adapters(trainer)
+
     def on_train_batch_start(self, trainer: Trainer | None = None, *_: Any) -> None:
-        self._ran_backward = False
         self._open_gates()
         if trainer and not is_deepspeed_engine(trainer.model):
             remedy = "Step the optimizer that self.optimizers() returns, and not the one inside it"
             for optimizer in trainer.optimizers:
-                duty = Duty("Lightning", "on_before_optimizer_step", remedy)
+                duty = Duty("Lightning", "its clipping hook", remedy)
                 self._gates[id(optimizer)] = Gate(optimizer, duty)
 
     def _open_gates(self) -> None:
@@ -117,27 +140,36 @@ class ClipperCallback(*(package.Callback for package in _packages())):  # type: 
                 loss = loss.float() / scaler.scale(loss.new_ones(()).float())
             self.clippers[0].note(loss, f"batch {trainer.fit_loop.epoch_loop.batch_idx}")
 
-    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._ran_backward = True
-
-    def on_before_optimizer_step(
-        self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
-    ) -> None:
+    def _after_closure(self, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        trainer = pl_module.trainer
+        plugin: Any = trainer.precision_plugin
+        type(plugin)._after_closure(plugin, pl_module, optimizer)
         if is_deepspeed_engine(trainer.model):
             return  # the engine calls the Clipper
         if gate := self._gates.pop(id(optimizer), None):
             gate.open()
-        self._add_adapters(trainer, pl_module)  # a callback may have added an optimizer
-        at = trainer.optimizers.index(optimizer)
-        parameters = list(stepped_parameters([optimizer]))
-        is_alone = self._settings.get("group") is self._settings.get("replicas") is None
-        if is_alone and all(p.grad is None and not _is_sharded(p) for p in parameters):
-            return
-        scaler, step = getattr(trainer.precision_plugin, "scaler", None), trainer.global_step
-        if scaler is not None and pl_module.automatic_optimization and not self._ran_backward:
-            return  # training_step returned None, so Lightning neither steps nor updates the scaler
-        self.report = self._adapters[at].before_step(optimizer, scaler=scaler, step=step)
-        self._log(trainer, at, step)
+        at, step = trainer.optimizers.index(optimizer), _step_of(trainer)
+        # The searches for a learning rate and a batch size take the callbacks away. Their steps are
+        # clipped too, but are no part of the run.
+        if is_search := self not in _callbacks_of(trainer):
+            if optimizer not in self._searching:
+                self._searching = {
+                    optimizer: self._new_adapter(trainer, optimizer, history_dir=None)
+                }
+            adapter = self._searching[optimizer]
+        else:
+            self._add_adapters(trainer)  # a callback may have added an optimizer
+            adapter, self._searching = self._adapters[at], {}
+        scaler = getattr(plugin, "scaler", None)
+        if all(p.grad is None for p in stepped_parameters([optimizer])):
+            # After a training_step that returns None, Lightning does not update the scaler.
+            is_idle = scaler is not None and pl_module.automatic_optimization
+            if is_idle or not has_other_ranks(adapter.clipper):
+                return
+        report = adapter.before_step(optimizer, scaler=scaler, step=step)
+        if not is_search:
+            self.report = report
+            self._log(trainer, at, step)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self._open_gates()
@@ -149,7 +181,7 @@ class ClipperCallback(*(package.Callback for package in _packages())):  # type: 
 
     def _log(self, trainer: Trainer, at: int, step: int) -> None:
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if trainer.loggers and every and (step // len(self._adapters) + 1) % every == 0:
+        if trainer.loggers and every and (step + 1) % every == 0:
             metrics = self._adapters[at].take_metrics(f"grad{at or ''}/")
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step)

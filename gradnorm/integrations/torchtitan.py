@@ -120,7 +120,11 @@ class Attached:
             step=self._engine.num_completed_steps + 1,
         )
         self._updating.is_done = True
-        return report.total_norm if report.skipped else self._own_update(loss)
+        if not report.skipped:
+            return self._own_update(loss)
+        # Without gradients this changes no weight. Its hooks reset the experts' token counts.
+        self._engine.optim.optimizers.step()
+        return report.total_norm
 
     def clip_grad_norm_(self, *_: Any, **__: Any) -> Tensor:
         """Stand in for the gradient clipper, which the update calls after the Clipper has run."""

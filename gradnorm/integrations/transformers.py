@@ -1,5 +1,6 @@
 """A Clipper in the transformers Trainer: `attach(trainer)`."""
 
+import re
 import warnings
 from typing import Any
 
@@ -13,6 +14,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 from .. import _C
 from ..arguments import Threshold
 from ..clipper import Clipper, Report
+from ..distributed.shards import has_dtensor
 from ..policies import Policy
 from ..policies.base import Fixed, as_policy
 from ..policies.tree import describe, thresholds_in
@@ -23,13 +25,42 @@ from .safeguards import Duty, Misfit, overrides, require_attributes, require_hoo
 _KEY = "gradnorm.Clipper"  # in trainer_state.json
 
 
+def _threshold_of(trainer: Trainer) -> float | str:
+    return own if (own := trainer.args.max_grad_norm) and own > 0 else "inf"
+
+
+def _require_supported(trainer: Any, settings: dict[str, Any]) -> None:
+    """Refuse the options under which a Clipper would not see, or not decide, every update."""
+    if trainer.accelerator.distributed_type == DistributedType.XLA:
+        raise ValueError("on XLA the Trainer's own clip also averages the gradients; keep that")
+    chosen = (trainer.optimizer_cls_and_kwargs or [None])[0] or type(trainer.optimizer)
+    inner = type(getattr(trainer.optimizer, "optimizer", None))
+    names = [getattr(each, "__name__", "") for each in (chosen, inner)]
+    names += (
+        [str(trainer.args.optim)] if chosen is type(None) or "lomo" in trainer.args.optim else []
+    )
+    if name := next((n for n in names if re.search("lomo|layerwise", n, re.IGNORECASE)), None):
+        raise ValueError(
+            f"the optimizer {name} steps inside backward, before any norm is known, so a Clipper "
+            "could neither clip nor skip; choose another"
+        )
+    is_split = (getattr(trainer.model, "_tp_size", None) or 1) > 1
+    has_dtensors = has_dtensor([*trainer.model.parameters()])
+    if is_split and not (has_dtensors or trainer.is_deepspeed_enabled or "group" in settings):
+        raise ValueError(
+            "this version of transformers keeps the shards of a `tp_plan` in plain tensors, which "
+            "do not show their layout; upgrade it, or pass `group` and `counted`"
+        )
+
+
 class _Callback(TrainerCallback):
     def __init__(self, trainer: Trainer, settings: dict[str, Any]) -> None:
         self._trainer, self._settings, self._log = trainer, settings, trainer.log
         self._adapter: Adapter | None = None
         self._clipped: tuple[Any, ...] | None = None  # the gradients, until they are stepped
         self._hook: Any = None
-        self._backward = trainer.accelerator.backward
+        self._backward: Any = None
+        self._own_threshold: Any = None  # the Trainer's, as it was last read, if that is followed
         self._save_checkpoint = trainer._save_checkpoint
         self._state_before_step: str | None = None  # from the clip until the update
         remedy = "If a subclass has a training loop of its own, call gradnorm there"
@@ -55,10 +86,20 @@ class _Callback(TrainerCallback):
 
     def _new_adapter(self, model: Any) -> Adapter:
         wrapper = self._trainer.model_wrapped
-        return Adapter.of(model, self._optimizer(), wrapper=wrapper, settings=self._settings)
+        return Adapter.of(
+            model, self._optimizer(), wrapper=wrapper, settings=self._first_settings()
+        )
+
+    def _first_settings(self) -> dict[str, Any]:
+        """A search over hyperparameters gives each of its runs another `max_grad_norm`."""
+        self._own_threshold = _threshold_of(self._trainer)
+        return {"max_norm": self._own_threshold} | self._settings
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._adapter = self._new_adapter(kwargs["model"])
+        _require_supported(self._trainer, self._settings)
+        self._adapter, accelerator = self._new_adapter(kwargs["model"]), self._trainer.accelerator
+        if accelerator.backward != self.backward:  # a search may have made a new accelerator
+            self._backward, vars(accelerator)["backward"] = accelerator.backward, self.backward
         self._clipping.is_done, self._state_before_step = False, None
         if saved := state.stateful_callbacks.get(_KEY):
             load_packed_state(self.clipper, saved)
@@ -66,8 +107,14 @@ class _Callback(TrainerCallback):
     def backward(self, loss: Tensor, **kwargs: Any) -> Any:
         """Take the place of the accelerator's, to note each loss before its pass."""
         if self._adapter and self._trainer.is_in_train:
-            self.clipper.note(loss)
+            # The Trainer logs the sum of a step's losses, and the history takes their mean.
+            self.clipper.note(loss.detach() * self._trainer.current_gradient_accumulation_steps)
         return self._backward(loss, **kwargs)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        own = _threshold_of(self._trainer)
+        if "max_norm" not in self._settings and own != self._own_threshold:
+            self.clipper.max_norm = self._own_threshold = own
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._clipping.require()
@@ -159,7 +206,7 @@ class _DeepSpeedCallback(_Callback):
         from .deepspeed.clipping import clipper_in
 
         self._seen = None
-        return clipper_in(self._trainer.model_wrapped, self._settings).adapter
+        return clipper_in(self._trainer.model_wrapped, self._first_settings()).adapter
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         return None
@@ -200,15 +247,13 @@ def attach(
         The callback, whose `clipper` and `report` are set once training runs.
     """
     require_version(transformers, "5.3")
-    if trainer.accelerator.distributed_type == DistributedType.XLA:
-        raise ValueError("on XLA the Trainer's own clip also averages the gradients; keep that")
     if any(isinstance(other, _Callback) for other in trainer.callback_handler.callbacks):
         raise ValueError("this Trainer already has a Clipper")
-    own, max_norm = trainer.args.max_grad_norm, trainers_threshold(max_norm)
-    settings["max_norm"] = (own if own and own > 0 else "inf") if max_norm is None else max_norm
-    check_settings(settings)
+    _require_supported(trainer, settings)
     if max_norm is not None:
-        _warn_if_unused(own, as_policy(max_norm))
+        settings["max_norm"] = trainers_threshold(max_norm)
+        _warn_if_unused(trainer.args.max_grad_norm, as_policy(settings["max_norm"]))
+    check_settings(settings)
     require_attributes(trainer, "_save_checkpoint")
     callback = (_DeepSpeedCallback if trainer.is_deepspeed_enabled else _Callback)(
         trainer, settings
@@ -217,6 +262,5 @@ def attach(
     for name, hook in hooks.items():
         require_hook(trainer, name, hook)
     vars(trainer).update(hooks, log=callback.log, _save_checkpoint=callback.save_checkpoint)
-    vars(trainer.accelerator)["backward"] = callback.backward
     trainer.add_callback(callback)
     return callback

@@ -1,16 +1,23 @@
 """Follows a model, whose parameters and buffers may be added or replaced between steps."""
 
+import sys
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from .. import _C
+from ..distributed.layout import are_gradients_averaged
+from ..torch_private import is_flattened
 from .buffers import Buffers
 from .forwards import Listener
+from .owners import calling_stage
 from .parameters import Parameters, read_again
 from .sources import Source
+
+_RUNNERS = "torch.distributed.fsdp", "torch.distributed.pipelining"
 
 
 class FollowedModel(Listener):
@@ -21,7 +28,8 @@ class FollowedModel(Listener):
     """
 
     def __init__(self, source: Source, parameters: Parameters) -> None:
-        self.source, self.parameters, self.buffers = source, parameters, Buffers()
+        self.source, self.buffers = source, Buffers()
+        self.parameters = self._as_read = parameters
         self._steps, self._is_outdated = 0, False
         # For each module that has been called, which of the modules with buffers are inside it.
         self._inside: WeakKeyDictionary[nn.Module, frozenset[int]] = WeakKeyDictionary()
@@ -36,9 +44,13 @@ class FollowedModel(Listener):
             or not _C.has_contents(self._containers, self._contents)
             or (self._group_policies and self._group_policies != source.group_policies())
         ):
-            self.parameters = read_again(source, self.parameters)
+            self.parameters = self._as_read = read_again(source, self._as_read)
             self._note_structure()
-        if self.parameters.local.unplaced and self.parameters.settings.group is None:
+        holders = self._as_read.local.holders
+        if holders.ddps:
+            are_averaged = all(map(are_gradients_averaged, holders.ddps))
+            self.parameters = self._as_read if are_averaged else self._as_read.without_replicas
+        if holders.unplaced and self.parameters.settings.group is None:
             raise ValueError(
                 "FSDP1 shards these parameters, and the Clipper has not seen their module run; "
                 "construct it from the FSDP module, or before the first forward pass"
@@ -47,7 +59,9 @@ class FollowedModel(Listener):
     def _note_structure(self) -> None:
         source, local = self.source, self.parameters.local
         known = len(source.owners.modules)
-        source.owners.look_for(local.unplaced if source.module else source.read().values())
+        source.owners.look_for(
+            local.holders.unplaced if source.module is not None else source.read().values()
+        )
         self._is_outdated = len(source.owners.modules) > known
         self._containers: list[Any] = source.containers()
         self._contents = _C.contents_of(self._containers)
@@ -60,9 +74,21 @@ class FollowedModel(Listener):
         self._inside.clear()
 
     def _listen_if_needed(self) -> None:
-        missing = self.source.owners.missing
+        missing = self.source.owners.missing or (not self._steps and self._may_find_layout())
         self.is_watched = bool(missing or self.buffers.all)
         self.listen(bool(missing or self.buffers.saved))
+
+    def _may_find_layout(self) -> bool:
+        """Whether to ask the first step's passes what runs the model, which has no link to that."""
+        is_imported = not sys.modules.keys().isdisjoint(_RUNNERS)
+        return is_imported and dist.is_initialized()
+
+    def _find_layout(self, module: nn.Module) -> None:
+        source = self.source
+        if source.stage is None and (stage := calling_stage(self.parameters.pipeline.items)):
+            source.stage, self._is_outdated = stage, True
+        if source.module is not None and module not in self._inside:  # FSDP1 may have come since
+            source.owners.look_for(filter(is_flattened, source.module.parameters()))
 
     def adopt(self, modules: list[nn.Module]) -> bool:
         """Take those of these modules as owners that hold parameters without one."""
@@ -72,6 +98,8 @@ class FollowedModel(Listener):
         return bool(claimed)
 
     def before_forward(self, module: nn.Module, *, is_eager: bool) -> bool:
+        if not self._steps and self._may_find_layout():
+            self._find_layout(module)
         is_new = module not in self._inside
         is_claimed = is_new and self.adopt([module])
         if is_new:

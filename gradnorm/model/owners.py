@@ -5,6 +5,7 @@ the generator that `model.parameters()` returns.
 """
 
 import inspect
+import sys
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
@@ -43,7 +44,7 @@ def source_of_generator(given: Any) -> Any:
     return module if code is nn.Module.named_parameters.__code__ and is_plain else None
 
 
-def _weights(parameters: Iterable[Tensor]) -> list[Tensor]:
+def weights_of(parameters: Iterable[Tensor]) -> list[Tensor]:
     """Return the tensors that a module holds: a master's weight, or the parameter itself."""
     listed = list(parameters)
     return [own if half is None else half for own, half in zip(listed, model_weights(listed))]
@@ -51,6 +52,24 @@ def _weights(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 def _is_under(name: str, path: str) -> bool:
     return not path or name.startswith(f"{path}.")
+
+
+def is_stage(item: Any) -> bool:
+    """Whether it is a stage of torch.distributed.pipelining, which is not imported for this."""
+    return (
+        not isinstance(item, nn.Module) and hasattr(item, "submod") and hasattr(item, "group_rank")
+    )
+
+
+def calling_stage(parameters: Iterable[Tensor]) -> Any:
+    """Return the pipeline stage that is running a module with any of these, or None."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_name != "forward_maybe_with_nosync":
+        frame = frame.f_back
+    if not is_stage(stage := frame and frame.f_locals.get("self")):
+        return None
+    held = {*map(id, stage.submod.parameters())}
+    return None if held.isdisjoint(map(id, weights_of(parameters))) else stage
 
 
 class Owners:
@@ -67,7 +86,7 @@ class Owners:
         self._settled: set[int] = set()  # the ids of parameters that have an owner, or need none
 
     def look_for(self, parameters: Iterable[Tensor]) -> None:
-        wanted = (p for p in _weights(parameters) if p.requires_grad)
+        wanted = (p for p in weights_of(parameters) if p.requires_grad)
         self.missing = {id(p): p for p in wanted if id(p) not in self._settled}
         for module in sorted(compiled_modules, key=lambda each: -len([*each.modules()])):
             self.claim(module)
@@ -97,12 +116,12 @@ class Owners:
         all that was trained in the nearest module around it, and `may_add` is None or has its id.
         """
         result = dict(listed)
-        name_of = dict(zip(map(id, _weights(listed.values())), listed))
+        name_of = dict(zip(map(id, weights_of(listed.values())), listed))
         for module, first in zip(self.modules, self._first):
             now = dict(module.named_parameters())
             present = {*map(id, now.values())}
             trained = {path: id(p) for path, (p, is_trained) in first.items() if is_trained}
-            taken = {*map(id, _weights(result.values())), *trained.values()}
+            taken = {*map(id, weights_of(result.values())), *trained.values()}
             for path, (old, _) in first.items():
                 if id(old) not in present and (name := name_of.get(id(old))) in result:
                     if path in now and id(now[path]) not in taken:

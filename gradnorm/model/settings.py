@@ -27,7 +27,7 @@ class Settings:
     grad_of: GradOf | None = None
     per_parameter: bool = False
     backend: str | None = None
-    replicas: Group = None
+    replicas: Any = None
     max_consecutive_skips: int | None = 100
     restart_after: int | None = 50
     history: int = 256
@@ -42,6 +42,8 @@ class Settings:
         self.counted = arguments.callback(self.counted, "counted")
         self.grad_of = arguments.callback(self.grad_of, "grad_of")
         self.per_parameter = arguments.flag(self.per_parameter, "per_parameter")
+        if isinstance(self.replicas, str) and not arguments.flag(self.replicas, "replicas"):
+            self.replicas = False
         if self.backend is not None:
             backend_name(self.backend)
         if self.max_consecutive_skips is not None:

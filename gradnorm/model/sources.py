@@ -13,7 +13,7 @@ from ..policies.base import Fixed
 from ..policies.groups import group_policy
 from ..policies.tree import GroupThreshold
 from ..tensors import stepped_parameters
-from .owners import Numbered, Owners, source_of_generator
+from .owners import Numbered, Owners, is_stage, source_of_generator
 
 
 class Stepped:
@@ -51,10 +51,13 @@ class Source:
     Attributes:
         module: the one whose names the parameters have, if one was given.
         owners: the modules around the parameters that were not given, as they are found.
+        stage: the pipeline stage that runs the model, if it was given or has been seen to.
         is_predictable: whether `containers` tell every change, so that it need not be read again.
     """
 
     def __init__(self, model: Any) -> None:
+        self.stage = model if is_stage(model) else None
+        model = model.submod if is_stage(model) else model
         model = model if (module := source_of_generator(model)) is None else module
         self.model = model if hasattr(model, "named_parameters") else None
         self._items: Any = ()
@@ -81,7 +84,8 @@ class Source:
     def wrappers(self) -> list[nn.Module]:
         """Return the outermost modules that are known, which tell the layout."""
         given = self.model.wrapper if isinstance(self.model, Stepped) else self.module
-        return [*self.owners.modules, *([] if given is None else [given])]
+        around = [] if self.stage is None else [self.stage.submod]
+        return [*self.owners.modules, *around, *([] if given is None else [given])]
 
     def argument(self) -> Any:
         """Return a `model` argument that makes another Source like this one."""

@@ -51,7 +51,7 @@ def _refuse_unseen(parameters: Parameters, module: nn.Module | None) -> None:
         cause = "gradients that come from `grad_of`, as under DeepSpeed or Megatron"
     elif FlatPart in map(type, named.values()) or (module and has_flat_shards(module)):
         cause = "the parameters of FSDP1; use fully_shard"
-    elif settings.group is not None or settings.counted:
+    elif parameters.local.holders.group is not None or settings.counted:
         cause = "a pass that is split among the ranks of `group`, or by `counted`"
     elif sharded and not fsdp2_modules(module):
         cause = (
@@ -81,8 +81,7 @@ class PassRecorder:
             len(weights), settings.norm_type, settings.backend, parameters.device
         )
         self._hooks = PassHooks(self.meter, weights, self._module)
-        # Under DDP alone, the step has no all-reduce of its own.
-        self._groups = parameters.pipeline.groups() or parameters.local.replica_groups
+        self._groups = parameters.pipeline.groups()
         self._rank = dist.get_rank() if dist.is_initialized() else 0
         self._ranks = math.prod(group.size() for group in self._groups)
         self._parameters = parameters

@@ -61,6 +61,7 @@ class Recorder:
             diagnosis.calls += 1
             if diagnosis.calls >= diagnosis.due:
                 diagnosis.after_step(has_waited)
+        self._calls += 1
         if self._limit is None:
             return
         counters = self._state.counters_on_host or (
@@ -74,7 +75,6 @@ class Recorder:
 
     def _earlier_counters(self) -> Counters | None:
         """Return a GPU's counters of one period ago. The lag is fixed, so ranks raise together."""
-        self._calls += 1
         if self._calls % self._period or is_capturing():
             return None
         earlier = self._copy.take()

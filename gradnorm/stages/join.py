@@ -1,9 +1,9 @@
 """Stage 3, join: one all-reduce gives every rank the same norms, flags and errors."""
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ from ..backends.structs import PackArguments, UnpackArguments, Wire, address, sc
 from ..distributed import wire as wires
 from ..distributed.collectives import all_reduce
 from ..distributed.failures import RanksDiffer, RanksFailed
-from ..tensors import CPU, move, on_device, template
+from ..tensors import CPU, is_capturing, move, on_device, template
 from .gather import Gathered, Place, place_on
 from .measure import Measured
 
@@ -55,6 +55,7 @@ class Terms(NamedTuple):
 class Joined(NamedTuple):
     buffer: Tensor
     header: Header | None  # None where reading it would make the host wait
+    unchecked: Tensor | None  # the result on a GPU, if its faults have yet to be raised
 
 
 def _absent_hash(gathered: Gathered, wire: Wire) -> float:
@@ -95,14 +96,14 @@ def read_header(buffer: Tensor) -> Header:
     return Header(*_C.read_header(on_host.data_ptr()))
 
 
-def _raise_unless_ok(header: Header, terms: Terms) -> None:
+def raise_unless_ok(header: Header) -> None:
     if header.status == Status.FAILED:
         ranks = wires.describe_ranks(wires.ranks_in(header.failed, dist.get_world_size()))
         raise RanksFailed(f"gradnorm failed on {ranks}, where the error names the cause")
     if header.status == Status.SETTINGS_DIFFER:
         raise RanksDiffer(
-            "ranks differ in their settings (norm_type, max_norm, the loss scale or unscale; this "
-            f"one has norm_type={terms.wire.p}), or the parameters of a Clipper changed on only "
+            "ranks differ in their settings (norm_type, max_norm, the loss scale or unscale), "
+            "or the parameters of a Clipper changed on only "
             "some of them (construct a new Clipper on all), or they resumed its policy from "
             "different states, or an earlier step failed on only some of them (restore a "
             "checkpoint, and call load_state_dict on all). Nothing was changed"
@@ -114,16 +115,44 @@ def _raise_unless_ok(header: Header, terms: Terms) -> None:
         )
 
 
+def _reduced(
+    buffer: Tensor, groups: Groups, terms: Terms, near: torch.device, begun: Any = None
+) -> Tensor:
+    """All-reduce a packed buffer, in one collective on each group or, at a high order, in two."""
+    wire = terms.wire
+    if not terms.by_maximum or wire.p == math.inf:
+        return all_reduce(buffer, groups, maximum=terms.by_maximum, near=near, begun=begun)
+
+    def norms_in(packed: Tensor) -> list[Tensor]:
+        first_name = _C.HEADER_SIZE + 1 + 2 * wire.names
+        return [packed[_C.HEADER_SIZE :][:1], packed[first_name:][: wire.names * wire.per_name]]
+
+    for group in groups:
+        own = torch.cat(norms_in(buffer))
+        buffer = all_reduce(buffer, [group], maximum=True, near=near, begun=begun)
+        if buffer.is_cpu and read_header(buffer).status != Status.OK:
+            continue  # a rank with another order would not come to the second collective
+        peaks = torch.cat(parts := norms_in(buffer))
+        # Relative to the largest, no power overflows, and one that vanishes does not matter.
+        powers = ((move(own, peaks.device) / peaks) ** wire.p).nan_to_num_(nan=1.0)
+        roots = all_reduce(powers, [group], maximum=False, near=near) ** (1 / wire.p)
+        for part, root in zip(parts, roots.split([len(each) for each in parts])):
+            part.mul_(root)
+    return buffer
+
+
 def join(
     gathered: Gathered,
     measured: Measured,
     terms: Terms,
     sources: Tensor | None,
     begun: list["dist.ProcessGroup"] | None = None,
+    *,
+    waits: bool = False,
 ) -> Joined:
     """All-reduce this rank's norms, and raise if another rank has failed.
 
-    On a GPU the host does not read the result, and the kernel that unpacks it stops the run.
+    On a GPU the host reads the result only if it `waits`. Otherwise see late_faults.py.
     """
     place = gathered.place()
     total = move(measured.total, place.device)
@@ -138,14 +167,14 @@ def join(
         has_any=gathered.missing < len(gathered.tensors),
         absent=_absent_hash(gathered, terms.wire),
     )
-    groups, near = gathered.topology.groups, gathered.near
-    reduced = all_reduce(buffer, groups, maximum=terms.by_maximum, near=near, begun=begun)
+    reduced = _reduced(buffer, gathered.topology.groups, terms, gathered.near, begun)
     buffer = move(reduced, place.device)
-    if not (buffer.is_cpu or reduced.is_cpu):
-        return Joined(buffer, None)
-    header = read_header(buffer if buffer.is_cpu else reduced)
-    _raise_unless_ok(header, terms)
-    return Joined(buffer, header)
+    header = None
+    if reduced.is_cpu or buffer.is_cpu or waits:
+        header = read_header(buffer if buffer.is_cpu else reduced)
+    if reduced.is_cpu or waits:
+        raise_unless_ok(header)  # type: ignore[arg-type]
+    return Joined(buffer, header, None if reduced.is_cpu or waits else reduced)
 
 
 def unpack_total(gathered: Gathered, joined: Joined, wire: Wire) -> Measured:
@@ -165,26 +194,19 @@ def join_header(gathered: Gathered, terms: Terms, *, groups: Groups) -> None:
     """Make sure that the ranks of `groups` agree, before a collective that not all might expect.
 
     To a rank that expects none, this looks like `join`. `groups` is the start of the topology's.
+    It waits for the device.
     """
-    kernels, device = place = gathered.place()
-    reduce = partial(all_reduce, maximum=terms.by_maximum, near=gathered.near)
-    buffer = reduce(_packed(place, terms, absent=_absent_hash(gathered, terms.wire)), groups)
-    if not buffer.is_cpu and buffer.device == device:
-        kernels.launch("unpack", UnpackArguments(terms.wire, buffer.data_ptr()), device)
-    elif read_header(buffer).status != Status.OK:
-        buffer = reduce(buffer, gathered.topology.groups[len(groups) :])
-        _raise_unless_ok(read_header(buffer), terms)
+    packed = _packed(gathered.place(), terms, absent=_absent_hash(gathered, terms.wire))
+    buffer = _reduced(packed, groups, terms, gathered.near)
+    if not is_capturing() and read_header(buffer).status != Status.OK:
+        rest = gathered.topology.groups[len(groups) :]
+        raise_unless_ok(read_header(_reduced(buffer, rest, terms, gathered.near)))
 
 
 def join_without_gradients(
     groups: Groups, terms: Terms, *, near: torch.device, failed: bool
-) -> None:
-    """Take part in the all-reduce that the other ranks may be waiting in.
-
-    With `failed` they raise. Otherwise all raise unless all have come here with the same terms.
-    """
-    if groups:
-        packed = _packed(place_on(CPU), terms, failed=failed)
-        buffer = all_reduce(packed, groups, maximum=terms.by_maximum, near=near)
-        if not failed:
-            _raise_unless_ok(read_header(buffer), terms)
+) -> Tensor | None:
+    """Take part in the all-reduce that the other ranks may be waiting in, and return its result."""
+    if not groups:
+        return None
+    return _reduced(_packed(place_on(CPU), terms, failed=failed), groups, terms, near)

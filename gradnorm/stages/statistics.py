@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -79,6 +79,13 @@ def join_tallies(gathered: Gathered, own: Tallies, names: Names) -> Tallies:
     zeros, nonfinite, elements = move(reduce(summed, maximum=False), gathered.device)
     peaks, on_one_rank = move(reduce(largest, maximum=True), gathered.device)
     return Tallies(peaks.view(torch.float64), zeros, nonfinite.maximum(on_one_rank), elements)
+
+
+def join_no_tallies(groups: Sequence[Any], names: int, near: torch.device) -> None:
+    """Take part in `join_tallies` on a rank that has failed, where the others go on to it."""
+    for rows, maximum in (3, False), (2, True):
+        zeros = torch.zeros(rows, names, dtype=torch.int64, device="cpu")
+        all_reduce(zeros, groups, maximum=maximum, near=near)
 
 
 def count_zeros(tensors: Sequence[Tensor | None]) -> Tensor:

@@ -180,6 +180,14 @@ def note_refused_step(scaler: Any, optimizer: Any) -> None:
                     state.setdefault(_USED, "refusal")
 
 
+def note_skipped_step(scaler: Any, optimizer: Any) -> None:
+    """Leave the scaler as on the ranks that have skipped for this one's fault: without overflow."""
+    if isinstance(scaler, GradScaler) and (scale := loss_scale_of(scaler)) is not None:
+        flags = {scale.device: torch.zeros((), device=scale.device)}
+        state = {"stage": OptState.STEPPED, "found_inf_per_device": flags}
+        optimizer_states_of(scaler)[id(optimizer)] = state
+
+
 def scaling_for(scaler: GradScaler | None, optimizers: Sequence[Unwrapped]) -> Scaling | None:
     """Return the Scaling of the scaler given, or else of one that a wrapper holds, or None."""
     if scaler is not None and not isinstance(scaler, GradScaler):

@@ -12,19 +12,21 @@ from ..backends.structs import Input
 from ..distributed import wire
 from ..distributed.failures import RanksDiffer, RanksFailed
 from ..model.followed import FollowedModel
+from ..policies.base import Fixed
 from ..policies.tree import thresholds_in
 from ..stages.apply import apply
 from ..stages.decide import Proposal
-from ..stages.gather import gather
-from ..stages.join import Joined, Terms, read_header
-from ..stages.statistics import join_tallies, measure_with_statistics
+from ..stages.gather import gather, place_on
+from ..stages.join import Joined, Terms, raise_unless_ok, read_header
+from ..stages.late_faults import LateFaults
+from ..stages.statistics import join_no_tallies, join_tallies, measure_with_statistics
 from ..tensors import is_capturing, move, unwrapped
 from ..warn import warn_user
 from .details import Details
 from .optimizers import hand_over, step_unless_skipped
 from .pairing import Pairings
-from .plan import CLOSURE, DECIDE, HAND_OVER, STEP, Call, Plan, plan_step
-from .scaler import note_refused_step
+from .plan import CLIP, CLOSURE, DECIDE, HAND_OVER, STEP, Call, Plan, plan_step
+from .scaler import note_refused_step, note_skipped_step
 from .schedules import note_steps
 from .state import RunState
 
@@ -45,7 +47,10 @@ class Observer(Protocol):
         """Look at a finished step. `has_waited` says that the host has waited for the device."""
 
     def discard(self, *, others_went_on: bool) -> None:
-        """Forget a step that has raised on this rank."""
+        """Forget a step that has failed on this rank."""
+
+    def look(self, has_waited: bool) -> None:
+        """Count a step that ends without `observe`."""
 
 
 class Stepper:
@@ -55,7 +60,7 @@ class Stepper:
 
     def __init__(self, model: FollowedModel) -> None:
         self.model, self.state, self.pairings = model, RunState(model.parameters), Pairings(model)
-        self._has_seen_gradients = False  # on any rank
+        self._has_seen_gradients, self._late_faults = False, LateFaults()  # both of all ranks
         self._committing: Plan | None = None  # set from a step's first change until it has ended
 
     def step(self, call: Call) -> tuple[Details, Write]:
@@ -81,7 +86,8 @@ class Stepper:
             has_waited = self._commit(plan, proposal, details)
             self.observer.observe(plan, details, has_waited=has_waited)
         except BaseException as error:
-            self._after_failure(call, error, len(begun))
+            if skipped := self._after_failure(call, error, len(begun)):
+                return skipped
             raise
         self._committing = None
         state.unfinished -= 1
@@ -123,7 +129,12 @@ class Stepper:
             details.others = list(pipeline.labels[known:]), measured.norms[known:]
 
         if terms:
-            joined = pipeline.join(gathered, measured, terms, begun)
+            late_faults, waits = self._late_faults, self._waits_anyway(plan.call)
+            is_partial = gathered.shards is not None and bool(gathered.shards.partial)
+            joined = pipeline.join(gathered, measured, terms, begun, waits=waits)
+            late_faults.is_trusted = not (is_partial or pipeline.taken_as_own)
+            if joined.unchecked is not None:
+                late_faults.add(joined.unchecked)
             details.faults = wire.fault_codes(joined.buffer, terms.wire)
             held, found = [joined.buffer], Input(buffer=joined.buffer.data_ptr())
         else:
@@ -135,6 +146,11 @@ class Stepper:
         if is_empty and terms:
             self._warn_unless_any_rank_has_gradients(joined)
         return found, held
+
+    def _waits_anyway(self, call: Call) -> bool:
+        """Whether the host reads this step's decision, and so can raise a rank's fault at once."""
+        raises = self.model.parameters.settings.on_nonfinite == "raise"
+        return raises or call.ending not in (CLIP, STEP)
 
     def _terms(self, plan: Plan) -> Terms:
         """Return what all ranks must have alike in this step, for them to decide alike."""
@@ -154,6 +170,7 @@ class Stepper:
         if header is None and not (self._has_seen_gradients or is_capturing()):
             header = read_header(joined.buffer)
         if header and not header.has_any:
+            raise_unless_ok(header)  # as the ranks that have failed do
             warn_user(_NO_GRADIENTS)
         elif header:
             self._has_seen_gradients = True
@@ -182,25 +199,68 @@ class Stepper:
             return step_unless_skipped(plan, details, write)
         return ending is HAND_OVER and hand_over(plan, details)
 
-    def _after_failure(self, call: Call, error: BaseException, begun: int) -> None:
-        """Tell the ranks that are still waiting, and keep the next step from going wrong."""
-        state, plan = self.state, self._committing
+    def _after_failure(
+        self, call: Call, error: BaseException, begun: int
+    ) -> tuple[Details, Write] | None:
+        """Tell the ranks that are still waiting, and keep the next step from going wrong.
+
+        Returns a skipped step if the other ranks will raise only later. Otherwise this one raises.
+        """
+        state, plan, pipeline = self.state, self._committing, self.model.parameters.pipeline
         state.has_disagreed |= isinstance(error, RanksDiffer)
         ended_alike = isinstance(error, GaveUp | RanksFailed)  # on every rank
+        buffer = getattr(error, "buffer", None) if ended_alike else None
         if plan and ended_alike:
             self._committing = None
         elif plan:
             self._abandon(plan)
-        else:
-            if not ended_alike:
-                self.model.parameters.pipeline.join_as_failed(error, begun=begun)
-            note_refused_step(call.scaler, call.optimizer)
-        has_joined = begun == len(self.model.parameters.pipeline.groups_if_known())
-        self.observer.discard(others_went_on=has_joined and not ended_alike)
+        elif not ended_alike:
+            buffer = pipeline.join_as_failed(begun=begun)
         # After the all-reduce the other ranks may have stepped. The count then stays raised on this
         # rank alone, so that all raise when they next compare it.
         if not begun or ended_alike:
             state.unfinished -= 1
+        is_late = not self._waits_anyway(call) and self._late_faults.defer(error, buffer)
+        if is_late:
+            self._late_faults.add(buffer)  # type: ignore[arg-type]
+            if self.model.parameters.settings.statistics:
+                join_no_tallies(pipeline.groups(), len(state.labels.names), buffer.device)  # type: ignore[union-attr]
+        has_joined = begun and begun == len(pipeline.groups_if_known()) and not ended_alike
+        self.observer.discard(others_went_on=bool(has_joined or is_late))
+        if is_late and isinstance(error, Exception):
+            return self._skip_as_the_others_do(call, buffer)  # type: ignore[arg-type]
+        if not plan:
+            note_refused_step(call.scaler, call.optimizer)
+        return None
+
+    def _skip_as_the_others_do(self, call: Call, buffer: Tensor) -> tuple[Details, Write]:
+        """Count a skipped step, which the decide kernel makes of a buffer with a fault."""
+        state, parameters = self.state, self.state.parameters
+        place = place_on(buffer.device, parameters.settings.backend)
+        slots = len(parameters.names.own)
+        decider = state.deciders.get((place, slots)) or state.new_decider(place, slots)
+        buffer = move(buffer, place.device)
+        proposal = decider.propose(
+            Fixed(math.inf),
+            Input(buffer=buffer.data_ptr()),
+            loss_scale=None,
+            unscale=False,
+            fp64=parameters.agreed.has_fp64,
+        )
+        decider.conclude(proposal)
+        state.steps += 1
+        details = Details(state.labels, place.device)
+        details.outcome, details.faults = (
+            proposal[1],
+            wire.fault_codes(buffer, parameters.pipeline.terms().wire),
+        )
+        self.model.end_step(details.view("skipped"))
+        note_skipped_step(call.scaler, call.optimizer)
+        if call.zero_grad:
+            for parameter in parameters.pipeline.items:
+                getattr(parameter, "flat", parameter).grad = None
+        self.observer.look(False)
+        return details, proposal[2]
 
     def _abandon(self, plan: Plan) -> None:
         """Fill the gradients of a commit that did not end with NaN, so that no step applies them.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import checkpoint
 from ..backends.structs import Counters
-from ..naming import flat_holders, positions_in
+from ..naming import flat_holders, joint_holders, positions_in
 from ..policies.base import Field, State
 from ..policies.state import carry_over
 from ..policies.windowed import SPIKE_WINDOW
@@ -132,12 +132,12 @@ def _require_same(saved: Saved, own: Saved) -> None:
 
 
 def _unflattened(saved: Saved, names: Sequence[str], fields: dict[str, Field]) -> Saved:
-    """Give each parameter a copy of the entry that version 1 has for its flat parameter of FSDP1.
+    """Give each parameter a copy of the entry that an earlier release had for several together.
 
-    A flat parameter's norm is at least that of any part, so a learnt threshold starts too high and
-    comes down, and never clips a sound gradient.
+    Those were a flat parameter of FSDP1, or pipeline stages' tensors of one name. Their norm is at
+    least that of any part, so a learnt threshold starts too high, and clips no sound gradient.
     """
-    holders = flat_holders(saved.names, names)
+    holders = flat_holders(saved.names, names) or joint_holders(saved.names, names)
     if holders is None:
         return saved
     state = dict(saved.state)

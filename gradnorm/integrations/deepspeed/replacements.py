@@ -32,7 +32,7 @@ from .zero import Stage3, Stages1And2
 
 
 def _served_layout(optimizer: Any) -> Layout | None:
-    """Return None if the optimizer keeps DeepSpeed's code. The first call may warn."""
+    """Return None if the optimizer keeps DeepSpeed's code. The first call may warn or raise."""
     is_new = "_gradnorm_layout" not in vars(optimizer)
     try:
         layout = layout_of(optimizer)
@@ -41,7 +41,8 @@ def _served_layout(optimizer: Any) -> Layout | None:
         warnings.warn(f"gradnorm leaves this optimizer as it is: {misfit}", stacklevel=3)
         return None
     if is_new and isinstance(layout, Fp16) and layout.misses_loss_scale():
-        warnings.warn(UNSCALED_LOSS, stacklevel=3)
+        del vars(optimizer)["_gradnorm_layout"]  # so that the next step is refused too
+        raise ValueError(UNSCALED_LOSS)
     return None if layout is None or why_unserved(layout) else layout
 
 
