@@ -71,6 +71,9 @@ def operands_of(
     default_precision: str | None,
     check: Callable[[Any], tuple[Any, ...]],
 ) -> tuple[list[Any], TensorList, list[Any], Groups]: ...
+def tabulate_pairs(
+    weights: Sequence[Any], masters: Sequence[Any]
+) -> tuple[list[Table], bytes, list[int]]: ...
 def tabulate_updates(
     parameters: list[Any],
     gradients: TensorList,

@@ -1,5 +1,6 @@
 """Turns the arguments that users give into clean values, or says what is wrong with them."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -37,6 +38,15 @@ def listed(items: Any, name: str, warn: bool = True) -> tuple[Any, ...]:
     if len(result) > MAX_TENSORS:
         raise ValueError(f"a call takes up to {MAX_TENSORS:,} tensors, not {len(result):,}")
     return result
+
+
+def module_read_by(given: Any, method: Callable[..., Any]) -> nn.Module | None:
+    """Return the module, if `given` is what its `method` has just returned, with no arguments."""
+    if not (inspect.isgenerator(given) and given.gi_code is method.__code__):
+        return None
+    is_fresh = inspect.getgeneratorstate(given) == inspect.GEN_CREATED
+    passed = inspect.getgeneratorlocals(given)
+    return passed["self"] if is_fresh and passed["recurse"] and not passed.get("prefix") else None
 
 
 def remedy(item: object) -> str:

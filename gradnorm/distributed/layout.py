@@ -4,16 +4,18 @@ The result is the `group`, the `replicas` and the counted copies that a user cou
 topology.py turns those, and the DTensors' placements, into all-reduces.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..arguments import module_read_by
 from ..tensors import dtensor_type
-from ..torch_private import comm_hooks_of, is_under_join, root_mesh_of
-from .flat_shards import sharding_of
+from ..torch_private import comm_hooks_of, is_flattened, is_under_join, root_mesh_of
+from .flat_shards import may_be_shard, sharding_of
+from .shards import starts_with_dtensor
 from .topology import Group, process_group
 
 _PIPELINE_DIMENSIONS = "pp", "pipe", "pipeline", "pipeline_parallel"
@@ -154,3 +156,23 @@ def holders_of(
         ddps=ddps,
         unplaced=sharding.unplaced,
     )
+
+
+def with_flat_shards_group(parameters: Any) -> tuple[Any, Group]:
+    """Return a drop-in's parameters, and the ranks among which FSDP1 shards them, if it does."""
+    if not (dist.is_initialized() and dist.get_world_size() > 1):
+        return parameters, None
+    module = module_read_by(parameters, nn.Module.parameters)
+    listed = list(parameters) if isinstance(parameters, Iterator) else parameters
+    if not isinstance(listed, list | tuple) or starts_with_dtensor(listed):
+        return listed, None
+    if not any(map(may_be_shard, filter(is_flattened, listed))):
+        return listed or parameters, None  # an empty generator has a warning of its own
+    sharding = sharding_of([module], listed)
+    is_whole = any(p.requires_grad and id(p) not in sharding.sharded for p in listed)
+    if sharding.unplaced or (sharding.groups and is_whole):
+        raise ValueError(
+            "these parameters are FSDP1's, and not all are known to be shards, so the norm might "
+            "be one rank's. Pass model.parameters() itself, or `group`, or use a Clipper"
+        )
+    return listed, _spanning(sharding.groups, None)

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..arguments import module_read_by
 from ..master.grads import model_weights
 from .forwards import compiled_modules
 
@@ -29,19 +30,14 @@ class Numbered:
 
 def source_of_generator(given: Any) -> Any:
     """Return the module that a fresh `parameters()` or `named_parameters()` would read, or None."""
-    if not inspect.isgenerator(given):
-        return None
-    if inspect.getgeneratorstate(given) != inspect.GEN_CREATED:
+    if inspect.isgenerator(given) and inspect.getgeneratorstate(given) != inspect.GEN_CREATED:
         raise ValueError(
             "this generator of parameters was already used, so it lacks some or all of them; "
             "call model.parameters() again, or pass a list"
         )
-    arguments, code = dict(inspect.getgeneratorlocals(given)), given.gi_code
-    module = arguments.pop("self", None)
-    if code is nn.Module.parameters.__code__ and arguments["recurse"]:
+    if (module := module_read_by(given, nn.Module.parameters)) is not None:
         return Numbered(module)
-    is_plain = arguments.get("recurse") and not arguments.get("prefix")
-    return module if code is nn.Module.named_parameters.__code__ and is_plain else None
+    return module_read_by(given, nn.Module.named_parameters)
 
 
 def weights_of(parameters: Iterable[Tensor]) -> list[Tensor]:

@@ -430,6 +430,8 @@ class Training(RuleBasedStateMachine):
         unstepped = any(not e.stepped for e in self.reference.with_gradients().values())
         if how == "unscale first" and unstepped:
             how = "step"  # unscale_ would leave some of the Clipper's gradients scaled
+        if how == "unscale first" and self.wrapper == "hiding":
+            how = "step"  # a wrapper that hides the optimizer that was unscaled is refused
         if how != "closure":
             run()
         if self.scaled and unstepped:

@@ -13,7 +13,6 @@ from torch import nn, optim
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import ShardingStrategy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from gradnorm import Clipper, clip_grad_norm_, get_total_norm
 from gradnorm.distributed import collectives as our_collectives
@@ -161,17 +160,18 @@ def test_hybrid_fsdp1_beside_an_ignored_module(ranks):
         use_orig_params=True,
     )
     loss_of(model).backward()
-    assert_norm(Clipper(model, 99).clip_().total_norm, 26**0.5)
-    with pytest.warns(UserWarning, match="counted 2 times"):
-        Clipper(model, group=dist.group.WORLD)
+    with pytest.raises(ValueError, match="neither sharded nor averaged"):
+        Clipper(model)
+    copies = {
+        "replicas": mesh["replicate"],
+        "counted": lambda n, _: "1." not in n or ranks.rank % 2 == 0,
+    }
+    assert_norm(Clipper(model, 99, **copies).clip_().total_norm, 26**0.5)
+    inner[1].bias.grad *= 1 + ranks.rank  # so that each rank's is its own
+    inner[1].weight.grad = None
+    assert_norm(Clipper(model, 99, group=dist.group.WORLD).clip_().total_norm, 55**0.5)
     with pytest.raises(ValueError, match="spans them"):
         Clipper(model, group=mesh["replicate"])
-
-
-@on(2, nccl=False)
-def test_a_group_of_ddp_replicas_warns(ranks):
-    with pytest.warns(UserWarning, match=r"replicas \(ranks \[0, 1\]\)"):
-        Clipper(DistributedDataParallel(net()), group=dist.group.WORLD)
 
 
 @on(2, nccl=False)

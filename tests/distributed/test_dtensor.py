@@ -158,14 +158,14 @@ def with_gradients(gradients):
 @on(2, 4)
 @pytest.mark.parametrize("p", [1, 2, 3, math.inf])
 def test_every_placement_and_several_meshes(ranks, p):
-    mesh = grid(ranks, "a", "b")
+    mesh = grid(ranks, "tp_a", "tp_b")  # along which a tensor of a smaller mesh has copies
     layouts = [
         (mesh, [Shard(0), Shard(1)]),
         (mesh, [Shard(0), Shard(0)]),
         (mesh, [Replicate(), Shard(1)]),
         (mesh, [Replicate(), Replicate()]),
-        (mesh["a"], [Shard(0)]),
-        (mesh["b"], [Shard(1)]),
+        (mesh["tp_a"], [Shard(0)]),
+        (mesh["tp_b"], [Shard(1)]),
         (grid(ranks, "all"), [Shard(0)]),
     ]
     for chosen in (layouts, layouts[2:4], layouts[4:6], layouts[5:6]):

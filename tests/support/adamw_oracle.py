@@ -75,7 +75,8 @@ def one_step(optimizer, factor=1.0, slack=0.0, written=False):
     `factor` may be a function of the parameter, and `slack` is its relative error. With
     `written`, it leaves the gradients multiplied instead.
     """
-    factor_of = factor if callable(factor) else lambda _: factor
+    stepped = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    factor_of = {p: factor(p) if callable(factor) else factor for p in stepped}.get
     cases = [
         (p, group, whole(p.grad), *_expected(p, optimizer.state.get(p), group, factor_of(p)))
         for group in optimizer.param_groups
