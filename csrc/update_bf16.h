@@ -2,7 +2,8 @@
 // kernels share it. triton_kernels/update_bf16.py and backends/torch_bf16.py give the same bits.
 //
 // Numbers are passed as the bits of an fp32, whose upper half is a bf16. Bits is uint32_t or a
-// vector of them, and Math converts it with `to_float` and `to_bits`.
+// vector of them, and Math converts it with `to_float` and `to_bits`. Its `is_below` compares a
+// magnitude.
 #pragma once
 
 #include "update.h"
@@ -12,24 +13,27 @@ namespace gradnorm {
 constexpr float kLargestBf16 = 0x1.fep127f;
 constexpr float kRoundsToInfinity = 0x1.ffp127f;
 
-template <class Math, class Bits>
-GRADNORM_INLINE auto magnitude_of(Bits x) {
-  return Math::to_float(x & 0x7fffffff);
+// What an element's place in its tensor, and the step, add to its random bits. The keys of
+// neighbours are kSpread apart.
+GRADNORM_INLINE uint32_t key_of(uint32_t seed, uint32_t place) { return seed + place * kSpread; }
+
+// Returns 32 random bits. The weight and the gradient set apart two tensors that have the same
+// keys. They are as the step reads them, so the bits are the same on every backend.
+template <class Bits>
+GRADNORM_INLINE Bits noise_for(Bits key, Bits weight, Bits gradient) {
+  return scramble(key + (weight | gradient >> 16));
 }
 
-// Returns 32 random bits. They follow from what the step reads and not from what it computes, so
-// they are the same on every backend, at every position, and under any clipping coefficient.
-template <class Bits>
-GRADNORM_INLINE Bits noise_for(uint32_t seed, Bits weight, Bits gradient, Bits exp_avg,
-                               Bits exp_avg_sq) {
-  return scramble((weight | gradient >> 16) ^ seed, exp_avg | exp_avg_sq >> 16);
-}
+// Three draws of 16 bits come from those 32: the upper halves of their products with these. They
+// are powers of a random number generator's multiplier, and so spread evenly over all triples.
+constexpr uint32_t kForWeight = 0x93d765dd, kForExpAvg = kForWeight * kForWeight,
+                   kForExpAvgSq = kForExpAvg * kForWeight;
 
 // The upper half of the result is x rounded away from zero with the probability that its lower half
 // gives. A finite x stays finite. A NaN here is quiet, so its upper half is a NaN as it stands.
 template <class Math, class Bits>
-GRADNORM_INLINE Bits round_stochastically(Bits x, Bits noise) {
-  return x + (magnitude_of<Math>(x) < kLargestBf16 ? noise & 0xffff : Bits{});
+GRADNORM_INLINE Bits round_stochastically(Bits x, Bits draw) {
+  return x + (Math::is_below(x, kLargestBf16) ? draw : Bits{});
 }
 
 // Returns the fp32 weight, given the remainder extended by its sign. The user may have overwritten
@@ -46,7 +50,7 @@ GRADNORM_INLINE Bits add_remainder(Bits weight, Bits remainder) {
 // weight that would round to infinity becomes the largest that does not.
 template <class Math, class Bits>
 GRADNORM_INLINE Bits split_remainder(Bits& weight) {
-  const auto fits = magnitude_of<Math>(weight) < kRoundsToInfinity;
+  const auto fits = Math::is_below(weight, kRoundsToInfinity);
   const Bits remainder = fits ? weight : Bits{} + 0x7fff;
   weight += fits ? Bits{} + 0x8000 : Bits{};
   return remainder;
@@ -62,9 +66,9 @@ struct Element {
 
 // Takes the step in fp32.
 template <Precision kPrecision, class Math, class Bits>
-GRADNORM_INLINE void step_bf16(const AdamW<float>& rule, uint32_t seed, Bits gradient,
+GRADNORM_INLINE void step_bf16(const AdamW<float>& rule, Bits key, Bits gradient,
                                Element<Bits>& x) {
-  x.noise = noise_for(seed, x.weight, gradient, x.exp_avg, x.exp_avg_sq);
+  x.noise = noise_for(key, x.weight, gradient);
   if constexpr (has_remainder(kPrecision)) x.weight = add_remainder<Math>(x.weight, x.remainder);
   auto parameter = Math::to_float(x.weight);
   auto mean = Math::to_float(x.exp_avg), square = Math::to_float(x.exp_avg_sq);
@@ -80,11 +84,11 @@ GRADNORM_INLINE void round_bf16(Element<Bits>& x) {
   if constexpr (has_remainder(kPrecision)) {
     x.remainder = split_remainder<Math>(x.weight);
   } else {
-    x.weight = round_stochastically<Math>(x.weight, x.noise >> 16);
+    x.weight = round_stochastically<Math>(x.weight, x.noise * kForWeight >> 16);
   }
   if constexpr (kPrecision != Precision::fp32) {
-    x.exp_avg = round_stochastically<Math>(x.exp_avg, x.noise >> 8);
-    x.exp_avg_sq = round_stochastically<Math>(x.exp_avg_sq, x.noise);
+    x.exp_avg = round_stochastically<Math>(x.exp_avg, x.noise * kForExpAvg >> 16);
+    x.exp_avg_sq = round_stochastically<Math>(x.exp_avg_sq, x.noise * kForExpAvgSq >> 16);
   }
 }
 

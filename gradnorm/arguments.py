@@ -1,5 +1,6 @@
 """Turns the arguments that users give into clean values, or says what is wrong with them."""
 
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -37,6 +38,15 @@ def listed(items: Any, name: str, warn: bool = True) -> tuple[Any, ...]:
     if len(result) > MAX_TENSORS:
         raise ValueError(f"a call takes up to {MAX_TENSORS:,} tensors, not {len(result):,}")
     return result
+
+
+def module_read_by(given: Any, method: Callable[..., Any]) -> nn.Module | None:
+    """Return the module, if `given` is what its `method` has just returned, with no arguments."""
+    if not (inspect.isgenerator(given) and given.gi_code is method.__code__):
+        return None
+    is_fresh = inspect.getgeneratorstate(given) == inspect.GEN_CREATED
+    passed = inspect.getgeneratorlocals(given)
+    return passed["self"] if is_fresh and passed["recurse"] and not passed.get("prefix") else None
 
 
 def remedy(item: object) -> str:
@@ -102,14 +112,19 @@ def threshold(value: Any, name: str) -> Number:
     return limit
 
 
-def live_threshold(value: Any, name: str, *, above_zero: bool = False) -> Threshold:
+def policy_threshold(value: Any, name: str) -> Number:
+    """A Clipper's threshold. Trainers take 0 for no clipping, but it would zero every gradient."""
+    if isinstance(limit := threshold(value, name), float) and limit == 0:
+        raise ValueError(f'{name} must be above 0, not {value!r}; for no clipping, pass "inf"')
+    return limit
+
+
+def live_threshold(value: Any, name: str) -> Threshold:
     """A checked number. A tensor or a schedule is kept as it is, to be read at every step."""
     if callable(value) and not isinstance(value, type):
         return value
-    checked = threshold(value, name)
-    if isinstance(value, Tensor):
-        return value
-    return positive(checked, name) if above_zero else checked
+    checked = policy_threshold(value, name)
+    return value if isinstance(value, Tensor) else checked
 
 
 def bounded(value: Any, name: str, low: float, high: float = math.inf) -> float:

@@ -1,9 +1,13 @@
 """Drop-in replacements for the clipping functions of torch.nn.utils."""
 
+import sys
+
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from .arguments import Number, Tensors
+from .distributed.layout import with_flat_shards_group
 from .distributed.topology import Group
 from .dropin.paths import choose_path
 
@@ -26,7 +30,8 @@ def clip_grad_norm_(
         norm_type: the order of the norm, such as 2 or "inf".
         error_if_nonfinite: whether a NaN or inf norm raises, with nothing changed.
         foreach: has no effect. It is accepted because torch takes it.
-        group: the ranks that together hold one copy of the gradients. DTensors bring their own.
+        group: the ranks that together hold one copy of the gradients. DTensors bring their own,
+            and so does `model.parameters()` under FSDP1.
         backend: "cuda", "triton", "cpu" or "torch". None reads GRADNORM_BACKEND, and then takes
             the best for each device.
 
@@ -41,6 +46,8 @@ def clip_grad_norm_(
         >>> weight.grad
         tensor([0.6000, 0.8000])
     """
+    if group is None and "torch.distributed.fsdp" in sys.modules and not is_compiling():
+        parameters, group = with_flat_shards_group(parameters)
     path, parameters = choose_path(parameters, "parameters", group, backend)
     return path.clip_norm(
         parameters,

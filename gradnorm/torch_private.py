@@ -63,6 +63,7 @@ def require_members(owner: Any, members: Iterable[str], feature: str) -> None:
 
 _FEATURE = "writing gradients"
 increment_version = find("torch._C._increment_version", _FEATURE)
+version_of = attrgetter("_version")
 
 _FEATURE = "telling an eager call from a traced one"
 dispatch_stack_size = find("torch._C._len_torch_dispatch_stack", _FEATURE)
@@ -101,6 +102,14 @@ def reads_found_inf(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "__dict__", {}).get("_step_supports_amp_scaling"))
 
 
+def set_reads_found_inf(optimizer: Any, reads: bool) -> None:
+    optimizer._step_supports_amp_scaling = reads
+
+
+def is_fsdp1_parameter(parameter: Any) -> bool:
+    return bool(getattr(parameter, "_fsdp_flattened", False))
+
+
 _FEATURE = "a Clipper's step with gradnorm's AdamW"
 _GLOBAL_PRE_HOOKS = find("torch.optim.optimizer._global_optimizer_pre_hooks", _FEATURE)
 _GLOBAL_POST_HOOKS = find("torch.optim.optimizer._global_optimizer_post_hooks", _FEATURE)
@@ -126,12 +135,68 @@ _FEATURE = "following a module"
 buffer_dict_of = _getter("_buffers", _FEATURE)
 child_dict_of = _getter("_modules", _FEATURE)
 parameter_dict_of = _getter("_parameters", _FEATURE)
+MODULE_MEMBERS = "_parameters", "_modules", "_buffers"  # for csrc/contents.cpp
+unsaved_buffers_of = _getter("_non_persistent_buffers_set", _FEATURE)
+forward_pre_hooks = find("torch.nn.modules.module._global_forward_pre_hooks", _FEATURE)
+
+
+def set_global_hook_test(test: Callable[[], bool]) -> Callable[[], Any]:
+    """Replace what torch.compile asks before it warns of global hooks, and return the old one."""
+    module: Any = torch.nn.modules.module
+    old, module._has_any_global_hook = module._has_any_global_hook, test
+    return old
+
+
+def at_trace_time(callback: Callable[[Any], None], module: Any) -> None:
+    """While Dynamo traces, call `callback(module)` with the real module, and record nothing."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_call_with_real_module)
+
+
+def _call_with_real_module(context: Any) -> None:
+    callback, module = (
+        context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+        for name in ("callback", "module")
+    )
+    if isinstance(real := getattr(module, "value", None), torch.nn.Module):
+        callback.get_function()(real)
+
 
 # These are mapped over thousands of DTensors in each step, so they stay C calls.
 local_tensor_of = attrgetter("_local_tensor")
 spec_of = attrgetter("_spec")
 ranks_of_mesh = attrgetter("_flatten_rank_map")
 mesh_placements_and_shape_in = attrgetter("mesh", "placements", "tensor_meta.shape")  # a spec
+
+_FEATURE = "working out which ranks hold what"
+comm_hooks_of = _getter("_comm_hooks", _FEATURE)
+_composable_states = find("torch.distributed._composable_state._module_state_mapping", _FEATURE)
+
+
+def composable_modules() -> list[Any]:
+    """Return the modules of this process that `fully_shard` and its kin were called on."""
+    return list(_composable_states.keys())
+
+
+def root_mesh_of(mesh: Any) -> Any:
+    return mesh._get_root_mesh()
+
+
+def is_under_join(ddp: Any) -> bool:
+    return bool(ddp._join_config.enable)
+
+
+def has_communicator(group: Any, device_type: str) -> bool:
+    """Whether a collective would find the group set up. NCCL does that at its first use."""
+    backend = group._get_backend(torch.device(device_type))
+    return bool(getattr(backend, "_is_initialized", lambda: True)())
+
+
+def is_flattened(parameter: Any) -> bool:
+    """Whether FSDP1 holds it in a flat parameter, or it is one."""
+    return bool(getattr(parameter, "_fsdp_flattened", False))
+
 
 _FEATURE = "MasterGrads"
 foreach_copy = find("torch._foreach_copy_", _FEATURE)

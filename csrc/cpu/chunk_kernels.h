@@ -14,7 +14,7 @@ struct ChunkKernels {
   void (*apply)(const Chunk& chunk, DType dtype, Action action, double operand);
   uint64_t (*fingerprint)(const Chunk& chunk);
   void (*follow)(const Chunk& weights, DType dtype, char* masters);
-  void (*update)(const AdvancedRow& row, uint32_t chunk, const Settings& settings);
+  void (*update)(const AdvancedRow& row, uint32_t chunk);
 };
 
 extern const ChunkKernels portable, avx2, avx512;

@@ -160,9 +160,15 @@ def test_an_expert_that_one_rank_holds_is_clipped_as_by_fsdp(ranks, how):
 
 @on(2)
 @pytest.mark.parametrize("how", ["ignored", "wrapped"])
-def test_a_clipper_counts_every_expert_and_each_copy_once(ranks, how):
+def test_a_clipper_counts_every_expert_and_refuses_to_guess_at_a_copy(ranks, how):
     model, is_last = with_experts(ranks, how), ranks.rank == ranks.world - 1
-    clipper = gradnorm.Clipper(model, per_parameter=True)
+    model(84.0 * is_last).backward()
+    if ranks.world > 1:
+        with pytest.raises(RuntimeError, match=r"common.weight.*Pass `counted`"):
+            gradnorm.Clipper(model).clip_()
+    clipper = gradnorm.Clipper(
+        model, per_parameter=True, counted=lambda name, _: "common" not in name or not ranks.rank
+    )
     for spikes in ([0, 84], [84 * 0.6, 84 * 0.8]):
         model.zero_grad()
         model(spike := spikes[is_last] if ranks.world > 1 else 84).backward()
@@ -172,9 +178,19 @@ def test_a_clipper_counts_every_expert_and_each_copy_once(ranks, how):
         assert model.expert.weight.grad.item() == pytest.approx(spike / 85, 1e-6)
     model(math.nan if is_last else 1).backward()
     assert clipper.clip_().skipped
-    if ranks.backend == "gloo":  # under NCCL the other ranks' error is a device's, and is final
-        with pytest.raises((RuntimeError, ValueError)):
-            clipper.clip_(-1.0 if is_last else 1.0)
+
+
+@on(2)
+def test_experts_whose_gradients_have_one_norm_both_count(ranks):
+    model = with_experts(ranks, "ignored")
+    model.common.requires_grad_(False)
+    clipper = gradnorm.Clipper(model, per_parameter=True)
+    for step in range(3):
+        model.zero_grad()
+        model(3.0 - 6 * ranks.rank).backward()
+        with collectives() as seen:
+            *_, experts = clipper.clip_().norms().values()
+        assert experts == pytest.approx(3 * ranks.world**0.5) and (len(seen) == 1 or not step)
 
 
 @on(2, nccl=False)
@@ -185,6 +201,6 @@ def test_a_clipper_counts_an_expert_whose_name_only_one_rank_has(ranks):
         model.common.requires_grad_(False)
     ignored, cpu = [model.common, model.expert], torch.device("cpu")
     model = FullyShardedDataParallel(model, ignored_states=ignored, device_id=cpu)
+    clipper = gradnorm.Clipper([(n, p) for n, p in model.named_parameters() if p.requires_grad])
     model(84.0).backward()
-    trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-    assert gradnorm.Clipper(trained).clip_().total_norm.item() == pytest.approx(85, 1e-6)
+    assert clipper.clip_().total_norm.item() == pytest.approx(85, 1e-6)
