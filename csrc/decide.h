@@ -101,7 +101,8 @@ GRADNORM_DEVICE double group_norm(const double* norms, const int32_t* members, i
 
 // `in.total` and `in.norms` may be the very memory of `in.figures`.
 template <class Threads>
-GRADNORM_DEVICE void prepare(const DecideArguments& in, const DecideTables& tables, Threads threads) {
+GRADNORM_DEVICE void prepare(const DecideArguments& in, const DecideTables& tables,
+                             Threads threads) {
   const Wire& wire = tables.wire;
   const double scale = checked_scale(in.loss_scale);
   if (threads.index() == 0) {
@@ -155,7 +156,8 @@ GRADNORM_DEVICE void store_in_report(const DecideArguments& in, int64_t at, doub
 }
 
 template <class Threads>
-GRADNORM_DEVICE void conclude(const DecideArguments& in, const DecideTables& tables, Threads threads) {
+GRADNORM_DEVICE void conclude(const DecideArguments& in, const DecideTables& tables,
+                              Threads threads) {
   const Thresholds& thresholds = *in.thresholds;
   const double total = in.figures[0];
   const bool nonfinite = !is_finite(in.report_fp64 ? total : double(float(total)));

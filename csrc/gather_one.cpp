@@ -112,8 +112,8 @@ std::unique_ptr<OneTable> gather_one(const py::tuple& items, bool of_parameters,
   for (const Row& row : out->rows) sampled += row.bytes;
 
   bool fits = false;
-  if (!cpu::may_use(threads) || count < kLeastItems || sampled * count / kSampleItems < kLeastBytes ||
-      out->device.device_type != kDLCPU) {
+  if (!cpu::may_use(threads) || count < kLeastItems ||
+      sampled * count / kSampleItems < kLeastBytes || out->device.device_type != kDLCPU) {
     fits = walk.until(count);
   } else {
     std::exception_ptr error;

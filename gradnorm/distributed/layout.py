@@ -119,7 +119,7 @@ def holders_of(
     shared |= {*map(id, sharding.unplaced)}
     own = [len(ranks) > 1 and p.requires_grad and id(p) not in shared for p in parameters]
     if any(own) and may_replicate and not (group and ranks <= _ranks(group)):
-        if group is None and ranks in data_parallel:
+        if group is None and frozenset(ranks) in data_parallel:
             group = data_parallel[frozenset(ranks)]
         elif not (given and has_counted):
             raise ValueError(

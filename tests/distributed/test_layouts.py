@@ -83,12 +83,12 @@ def test_a_spike_in_one_ranks_experts(ranks, trainer):
         if trainer in ("torchtitan", "NeMo Automodel"):
             assert_norm(call(), total)
         else:
-            with pytest.raises((ValueError, RuntimeError), match="pass `group`|failed on"):
+            with pytest.raises((ValueError, RuntimeError), match=r"pass `group`|failed on"):
                 call()
         assert_norm(call(group=dist.group.WORLD), total)
     with (
         installed(),
-        nullcontext() if trainer[0] in "tN" else pytest.raises(Exception, match="mesh|mixed"),
+        nullcontext() if trainer[0] in "tN" else pytest.raises(Exception, match=r"mesh|mixed"),
     ):
         assert_norm(local(nn.utils.clip_grad_norm_(model.parameters(), 1e9)), total)
 
@@ -236,7 +236,7 @@ def test_a_drop_in_finds_fsdp1s_ranks_or_asks_for_them(ranks, use_orig_params):
     )
     model(torch.tensor([3.0, 4.0], device=place)).backward()
     if ranks.world > 1:
-        with pytest.raises(ValueError, match="model.parameters\\(\\) itself, or `group`"):
+        with pytest.raises(ValueError, match=r"model.parameters\\(\\) itself, or `group`"):
             clip_grad_norm_(list(model.parameters()), 1)
     assert clip_grad_norm_(model.parameters(), 1) == 5
     assert clip_grad_norm_(model.parameters(), 1).item() == pytest.approx(1)
