@@ -5,7 +5,7 @@ fails the import.
 """
 
 from collections.abc import Callable, Iterable
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from pkgutil import resolve_name
 from typing import Any, NoReturn
 
@@ -63,6 +63,7 @@ def require_members(owner: Any, members: Iterable[str], feature: str) -> None:
 
 _FEATURE = "writing gradients"
 increment_version = find("torch._C._increment_version", _FEATURE)
+version_of = attrgetter("_version")
 
 _FEATURE = "telling an eager call from a traced one"
 dispatch_stack_size = find("torch._C._len_torch_dispatch_stack", _FEATURE)
@@ -134,15 +135,114 @@ _FEATURE = "following a module"
 buffer_dict_of = _getter("_buffers", _FEATURE)
 child_dict_of = _getter("_modules", _FEATURE)
 parameter_dict_of = _getter("_parameters", _FEATURE)
+MODULE_MEMBERS = "_parameters", "_modules", "_buffers"  # for csrc/contents.cpp
+unsaved_buffers_of = _getter("_non_persistent_buffers_set", _FEATURE)
+forward_pre_hooks = find("torch.nn.modules.module._global_forward_pre_hooks", _FEATURE)
+
+
+def set_global_hook_test(test: Callable[[], bool]) -> Callable[[], Any]:
+    """Replace what torch.compile asks before it warns of global hooks, and return the old one."""
+    module: Any = torch.nn.modules.module
+    old, module._has_any_global_hook = module._has_any_global_hook, test
+    return old
+
+
+def at_trace_time(callback: Callable[[Any], None], module: Any) -> None:
+    """While Dynamo traces, call `callback(module)` with the real module, and record nothing."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_call_with_real_module)
+
+
+def _call_with_real_module(context: Any) -> None:
+    callback, module = (
+        context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker()
+        for name in ("callback", "module")
+    )
+    if isinstance(real := getattr(module, "value", None), torch.nn.Module):
+        callback.get_function()(real)
+
 
 # These are mapped over thousands of DTensors in each step, so they stay C calls.
 local_tensor_of = attrgetter("_local_tensor")
 spec_of = attrgetter("_spec")
+ranks_of_mesh = attrgetter("_flatten_rank_map")
 mesh_placements_and_shape_in = attrgetter("mesh", "placements", "tensor_meta.shape")  # a spec
+
+_FEATURE = "working out which ranks hold what"
+comm_hooks_of = _getter("_comm_hooks", _FEATURE)
+_composable_states = find("torch.distributed._composable_state._module_state_mapping", _FEATURE)
+
+
+def composable_modules() -> list[Any]:
+    """Return the modules of this process that `fully_shard` and its kin were called on."""
+    return list(_composable_states.keys())
+
+
+def root_mesh_of(mesh: Any) -> Any:
+    return mesh._get_root_mesh()
+
+
+def is_under_join(ddp: Any) -> bool:
+    return bool(ddp._join_config.enable)
+
+
+def has_communicator(group: Any, device_type: str) -> bool:
+    """Whether a collective would find the group set up. NCCL does that at its first use."""
+    backend = group._get_backend(torch.device(device_type))
+    return bool(getattr(backend, "_is_initialized", lambda: True)())
+
+
+def is_flattened(parameter: Any) -> bool:
+    """Whether FSDP1 holds it in a flat parameter, or it is one."""
+    return bool(getattr(parameter, "_fsdp_flattened", False))
+
 
 _FEATURE = "MasterGrads"
 foreach_copy = find("torch._foreach_copy_", _FEATURE)
 foreach_types = find("torch.optim.optimizer._foreach_supported_types", _FEATURE)
+weight_and_master_versions = attrgetter("model_weight._version", "_version")  # of a master
+CONVERT = "_apply"  # the method of a module behind `to`, `float` and the like
+
+
+def retype_parameter_dict(module: Any, kind: type) -> None:
+    vars(module)["_parameters"] = kind(vars(module)["_parameters"])
+
+
+def is_fsdp2_module(module: Any) -> bool:
+    return hasattr(module, "_get_fsdp_state")
+
+
+def is_fsdp1_wrapper(module: Any) -> bool:
+    return "_fsdp_wrapped_module" in child_dict_of(module)
+
+
+def check_in_compiled_autograd(check: Callable[[Any], None]) -> None:
+    """Call `check` with each leaf that compiled autograd traces an accumulation into."""
+    tracer = find("torch._dynamo.compiled_autograd.AutogradCompilerInstance", "MasterGrads")
+    if not isinstance(tracer, Missing) and (accumulate := getattr(tracer, "accumulate_grad", None)):
+
+        def accumulate_grad(self: Any, leaf: Any, *args: Any, **kwargs: Any) -> Any:
+            check(leaf)
+            return accumulate(self, leaf, *args, **kwargs)
+
+        tracer.accumulate_grad = torch.compiler.disable(accumulate_grad)
+
+
+def read_before_compiled_code(owner: Any) -> None:
+    """While Dynamo traces, add a guard that reads `owner.is_ready`. The graph does not break."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_guard_owner)
+
+
+def _guard_owner(tracer: Any) -> None:
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+
+    owner = tracer.get_local("owner")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    install_guard(AttrSource(owner.source, "is_ready").make_guard(GuardBuilder.CONSTANT_MATCH))
+
 
 _FEATURE = "MasterGrads under DistributedDataParallel"
 active_ddp = find("torch.nn.parallel.DistributedDataParallel._get_active_ddp_module", _FEATURE)
@@ -151,7 +251,7 @@ current_autograd_node = find("torch._C._current_autograd_node", _FEATURE)
 current_backward_id = find("torch._C._current_graph_task_id", _FEATURE)
 find_tensors = find("torch.nn.parallel.distributed._find_tensors", _FEATURE)
 is_accumulating_backward = find("torch.autograd._is_checkpoint_valid", _FEATURE)
-# master/reducer.py takes the place of a part of DDP, and so calls these on it directly.
+# master/reducer.py takes the place of a part of DDP. The functions below call these on it.
 DDP_MEMBERS = (
     "_build_debug_param_to_name_mapping",
     "_build_params_for_reducer",
@@ -163,3 +263,24 @@ DDP_MEMBERS = (
     "_set_static_graph",
     "_use_python_reducer",
 )
+AFTER_FORWARD = "_post_forward"  # the method of DDP that gets the module's output
+remove_ddp_hooks = methodcaller("_remove_autograd_hooks")
+
+
+def averaged_parameters(ddp: Any) -> list[Any]:
+    return list(ddp._build_params_for_reducer()[0])
+
+
+def has_custom_averaging(ddp: Any) -> bool:
+    return bool(ddp._comm_hooks or ddp._use_python_reducer or ddp._delay_all_reduce_params)
+
+
+def rebuild_reducer(ddp: Any) -> None:
+    """Build DDP's own reducer again, as it does when it is unpickled."""
+    parameters, sparse = ddp._build_params_for_reducer()
+    names = ddp._build_debug_param_to_name_mapping(parameters)
+    static_graph, ddp.static_graph = ddp.static_graph, False
+    ddp._has_rebuilt_buckets = False
+    ddp._ddp_init_helper(parameters, sparse, names, static_graph)
+    if static_graph:
+        ddp._set_static_graph()

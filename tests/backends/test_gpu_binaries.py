@@ -55,6 +55,7 @@ def assert_lean(cubin, kernels):
 @pytest.mark.nvcc
 def test_cuda(capability, tmp_path):
     files = {"measure": 3, "statistics": 2, "apply": 2, "fingerprint": 2, "update": 8, "decide": 3}
+    files |= {"follow": 2}
     sass = {}
     for name, kernels in files.items():
         source, cubin = HERE.parents[1] / f"csrc/cuda/{name}.cu", tmp_path / f"{name}.cubin"
@@ -71,7 +72,7 @@ def test_triton(capability, tmp_path):
         [sys.executable, HERE / "compile_triton.py", str(capability), tmp_path],
     )
     cubins = list(tmp_path.glob("*.cubin"))
-    assert len(cubins) == 22
+    assert len(cubins) == 23
     for cubin in cubins:
         _, registers = assert_lean(cubin, 1)
         assert registers <= 64 or not cubin.name.startswith("update_kernel")
