@@ -64,6 +64,14 @@ def require_members(owner: Any, members: Iterable[str], feature: str) -> None:
 _FEATURE = "writing gradients"
 increment_version = find("torch._C._increment_version", _FEATURE)
 version_of = attrgetter("_version")
+uncoalesced_values_of, negated_view_of = methodcaller("_values"), methodcaller("_neg_view")
+script_type_of = methodcaller("_type")
+
+
+def renew_tensor_hooks(tensor: Any) -> None:
+    """Tell autograd of a tensor's hooks again. For an empty dict of them it would take the GIL."""
+    tensor._backward_hooks = tensor._backward_hooks or None
+
 
 _FEATURE = "telling an eager call from a traced one"
 dispatch_stack_size = find("torch._C._len_torch_dispatch_stack", _FEATURE)
@@ -106,7 +114,8 @@ def set_reads_found_inf(optimizer: Any, reads: bool) -> None:
     optimizer._step_supports_amp_scaling = reads
 
 
-def is_fsdp1_parameter(parameter: Any) -> bool:
+def is_flattened(parameter: Any) -> bool:
+    """Whether FSDP1 holds it in a flat parameter, or it is one."""
     return bool(getattr(parameter, "_fsdp_flattened", False))
 
 
@@ -191,11 +200,6 @@ def has_communicator(group: Any, device_type: str) -> bool:
     """Whether a collective would find the group set up. NCCL does that at its first use."""
     backend = group._get_backend(torch.device(device_type))
     return bool(getattr(backend, "_is_initialized", lambda: True)())
-
-
-def is_flattened(parameter: Any) -> bool:
-    """Whether FSDP1 holds it in a flat parameter, or it is one."""
-    return bool(getattr(parameter, "_fsdp_flattened", False))
 
 
 _FEATURE = "MasterGrads"

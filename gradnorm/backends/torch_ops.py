@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..tensors import is_wrapper, plain
+from ..torch_private import negated_view_of, uncoalesced_values_of
 from .base import Action, Write
 
 # The constants of the fingerprint in csrc/arithmetic.h. _STEP is the same bits, as an int64.
@@ -80,14 +81,14 @@ def operand(write: Write, device: torch.device) -> Tensor:
 def elements(tensor: Tensor) -> Tensor:
     """The strided tensor to write to: a sparse tensor's values, and one of each stride-0 copy."""
     if tensor.layout is not torch.strided:
-        tensor = tensor._values() if tensor.is_sparse else tensor.values()
+        tensor = uncoalesced_values_of(tensor) if tensor.is_sparse else tensor.values()
     if is_wrapper(tensor):
         return tensor
     for dim, stride in enumerate(tensor.stride()):
         if stride == 0 and tensor.shape[dim] > 1:
             tensor = tensor.narrow(dim, 0, 1)
     if tensor.is_neg():  # a factor or a bound treats both signs alike, and copy_ can lose the sign
-        tensor = tensor._neg_view()
+        tensor = negated_view_of(tensor)
     if tensor.is_complex():  # a real factor treats both parts, and a conjugate, alike
         return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
     return tensor

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ..distributed.failures import RanksFailed
-from ..torch_private import find
+from ..torch_private import find, script_type_of
 
 _FAILED = 2**40  # added to the count of arrivals
 _PATIENCE = 60  # seconds, after which the collective's own timeout takes over
@@ -45,7 +45,7 @@ class _Meetings:
 
 
 def _group_name(argument: Any) -> str | None:
-    if isinstance(argument, torch.ScriptObject) and "ProcessGroup" in str(argument._type()):
+    if isinstance(argument, torch.ScriptObject) and "ProcessGroup" in str(script_type_of(argument)):
         argument = dist.ProcessGroup.unbox(argument)
     return argument if isinstance(argument, str) else getattr(argument, "group_name", None)
 

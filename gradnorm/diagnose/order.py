@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from ..torch_private import renew_tensor_hooks
+
 
 def _noting(name: str, seen: dict[str, None]) -> Callable[[Tensor], None]:
     def hook(gradient: Tensor) -> None:
@@ -15,8 +17,7 @@ def _noting(name: str, seen: dict[str, None]) -> Callable[[Tensor], None]:
 
 def remove_hook(parameter: Tensor, handle: RemovableHandle) -> None:
     handle.remove()
-    if not parameter._backward_hooks:  # autograd would take the GIL for an empty dict
-        parameter._backward_hooks = None
+    renew_tensor_hooks(parameter)
 
 
 class BackwardOrder:

@@ -138,6 +138,8 @@ class ClipperCallback(*(package.Callback for package in _packages())):  # type: 
             scaler, loss = getattr(trainer.precision_plugin, "scaler", None), loss.detach()
             if scaler is not None:  # Lightning has scaled the loss by now
                 loss = loss.float() / scaler.scale(loss.new_ones(()).float())
+            if pl_module.automatic_optimization:  # and divided it by this
+                loss = loss * trainer.accumulate_grad_batches
             self.clippers[0].note(loss, f"batch {trainer.fit_loop.epoch_loop.batch_idx}")
 
     def _after_closure(self, pl_module: LightningModule, optimizer: Optimizer) -> None:

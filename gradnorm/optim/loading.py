@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_private import is_fsdp1_parameter
+from ..torch_private import is_flattened
 from . import groups
 from .groups import DEFAULT_PRECISION, SAVED_PRECISION, TORCH_OPTIONS
 from .state import convert
@@ -35,7 +35,7 @@ def finish_saving(optimizer: Any, state_dict: dict[str, Any]) -> None:
         saved["precision"] = {}
         for parameter, index in zip(group["params"], saved["params"]):
             state = states.get(index, {})
-            if "remainder_high" in state and is_fsdp1_parameter(parameter):
+            if "remainder_high" in state and is_flattened(parameter):
                 # FSDP1 takes one floating dtype for all state tensors. bf16 holds any byte.
                 keys, dtype = ("remainder_high", "remainder_low"), state["exp_avg"].dtype
                 states[index] = state | {key: state[key].to(dtype) for key in keys}

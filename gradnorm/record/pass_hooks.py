@@ -195,7 +195,7 @@ class PassHooks:
             return False
         for weight, attributes in zip(self._plain, self._attributes):
             if vars(weight) is not attributes:
-                weight._backward_hooks = weight._backward_hooks  # the setter tells autograd
+                torch_private.renew_tensor_hooks(weight)
         self._attributes = list(map(vars, self._plain))
         return True
 

@@ -107,7 +107,7 @@ class PassRecorder:
             raise ValueError(
                 f"micro_batches saw no backward pass give {names[missed[0]]!r} its gradient. "
                 "Construct the Clipper before forward. Gradients that are set by hand, and those "
-                "of tensor parallelism, cannot be seen"
+                "of tensor parallelism or compiled autograd, cannot be seen"
             )
 
     def join(self, plan: Plan) -> Passes:

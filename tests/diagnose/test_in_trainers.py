@@ -20,7 +20,8 @@ def test_the_transformers_trainer(tmp_path):
     history = callback.clipper._history()
     assert history.steps.tolist() == [1, 2, 3, 4] and len(callback.report.micro_batch_norms()) == 2
     logged = transformers_runs.logged(trainer, "loss")
-    assert history.pass_losses.sum(1).tolist() == pytest.approx(logged, 1e-3)
+    assert history.pass_losses.mean(1).tolist() == pytest.approx(logged, 1e-3)
+    assert history.loss.tolist() == pytest.approx(logged, 1e-3)
 
 
 def test_lightning_with_a_loss_scale():
@@ -28,6 +29,6 @@ def test_lightning_with_a_loss_scale():
     plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 64))
     lightning_runs.fit(module, callback, plugins=plugin, accumulate_grad_batches=2, max_steps=2)
     history = callback.clippers[0]._history()
-    assert (2 * history.pass_losses).flatten().tolist() == pytest.approx(module.losses, 1e-5)
+    assert history.pass_losses.flatten().tolist() == pytest.approx(module.losses, 1e-5)
     assert history.labels[1, 1] == "batch 3"
     assert (history.pass_norms.sum(1) / history.total_norm).sub(1.5).abs().max() <= 0.5

@@ -307,3 +307,13 @@ def test_in_a_cuda_graph(gpu, captured):
         assert (history.loss[-1].item(), history.rate[-1].item()) == close((loss, replay / 1024))
         norms = [each.norm for each in report.statistics().values()]
         assert history.steps[-1] == replay + 1 and history.norms[-1].tolist() == close(norms)
+
+
+def test_compiled_autograd_is_refused_by_name():
+    torch.compiler.reset()
+    model = torch.nn.Linear(2, 1)
+    clipper = Clipper(model, micro_batches=True)
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: model(torch.ones(2)).backward(), backend="eager")()
+    with pytest.raises(ValueError, match="compiled autograd"):
+        clipper.clip_()

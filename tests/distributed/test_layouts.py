@@ -4,6 +4,8 @@ import copy
 import math
 import random
 from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest import mock
 
 import oracle
 import pytest
@@ -13,6 +15,7 @@ from cluster import assert_same_everywhere, collectives, grid, on
 from oracle import assert_norm, loss_of, net
 from spy import installed
 from torch import nn, optim
+from torch.distributed import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -20,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradnorm import Clipper, clip_grad_norm_
 from gradnorm.policies import AdaGC, PerGroup, PerTensor
+from gradnorm.torch_private import has_communicator
 
 
 def local(tensor):
@@ -299,3 +303,20 @@ def test_a_high_order_sends_no_more_than_the_usual_one(ranks, p):
     expected = {str(at): oracle.norm([values[:, at]], p) for at in range(1, 200)}
     assert report.norms() == pytest.approx(expected, rel=1e-9, abs=0)
     assert report.total_norm.item() == pytest.approx(oracle.norm([values], p), 1e-9)
+
+
+@on(2, gloo=False)
+@pytest.mark.two_gpus
+def test_a_mesh_under_nccl_makes_no_communicator_for_all_ranks(ranks):
+    mesh = DeviceMesh.from_group(
+        [dist.new_subgroups(1)[0], dist.new_group([0, 1])],
+        "cuda",
+        torch.tensor([[0, 1]]),
+        mesh_dim_names=("replicate", "shard"),
+    )
+    weight = nn.Parameter(DTensor.from_local(torch.zeros(1), mesh, [Replicate(), Shard(0)]))
+    weight.grad = DTensor.from_local(torch.tensor([3.0 + ranks.rank]), mesh, weight.placements)
+    unused = dist.new_group([0, 1])  # in place of a world that no earlier test has used
+    with mock.patch.object(dist, "group", SimpleNamespace(WORLD=unused)):
+        assert Clipper([weight]).clip_().total_norm == 5
+    assert not has_communicator(unused, "cuda") and has_communicator(mesh.get_group(1), "cuda")

@@ -58,6 +58,13 @@ def test_a_plain_threshold_trains_as_deepspeed_does(ranks, setup):
     assert engine.optimizer.clip_grad == MAX_NORM
 
 
+@on(2, nccl=False)
+def test_a_threshold_of_0_does_not_clip(ranks):
+    attached = attach(engine := engine_of(Setup(1)), 0)
+    train(engine, range(1), spoil=False)
+    assert attached.report.max_norm == math.inf and attached.report.coefficient == 1
+
+
 def reference_gradients(step):
     model = network().double()
     losses = [model(batch(step, part, rank)) for part in range(2) for rank in range(2)]

@@ -113,7 +113,7 @@ def test_a_loss_scale_that_is_never_applied(ranks):
     with pytest.raises(ValueError, match="loss scale that it never applies"):
         attach(engine)
     engine = engine_of(Setup(0, "fp16"), more={"fp16": {"loss_scale": 256}})
-    with installed(), pytest.warns(UserWarning, match="loss scale that it never applies"):
+    with installed(), pytest.raises(ValueError, match="loss scale that it never applies"):
         train(engine, range(1))
 
 

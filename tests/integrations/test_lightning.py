@@ -10,9 +10,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from cluster import leave, on
+from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins import MixedPrecision
-from lightning_runs import BATCHES, PACKAGES, STEPS, Module, fit, module_in
+from lightning.pytorch.tuner import Tuner
+from lightning_runs import BATCHES, PACKAGES, STEPS, Module, fit, loader, module_in, trainer_for
 from spy import installed, kernel_calls
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -161,19 +163,87 @@ def test_a_step_behind_lightnings_back_raises(with_closure):
     module.trainer.optimizers[0].step()  # once the fit is over, it is the user's again
 
 
-@pytest.mark.parametrize("where", ["clip_gradients", "instance", "plugin"])
-def test_code_before_our_adamws_step_sees_clipped_gradients(where):
+def test_our_adamw_leaves_clipped_gradients():
     module, seen = Module(), []
 
     def look(*_, **__):
         seen.append(oracle.norm(parameter.grad for parameter in module.parameters()))
 
-    plugin = type("Looking", (lightning.pytorch.plugins.Precision,), {"clip_gradients": look})()
-    if where != "plugin":
-        setattr(module, "on_before_optimizer_step" if where == "instance" else where, look)
-    module.configure_optimizers = lambda: AdamW(module.parameters())
-    fit(module, ClipperCallback(0.1), max_steps=1, plugins=plugin if where == "plugin" else None)
+    optimizer = AdamW(module.parameters())
+    optimizer.register_step_post_hook(look)
+    module.configure_optimizers = lambda: optimizer
+    fit(module, ClipperCallback(0.1), max_steps=1)
     assert seen == [pytest.approx(0.1, 1e-5)]
+
+
+@pytest.mark.parametrize("factor", [0.01, 100])
+def test_gradients_that_the_module_changes_are_clipped_as_lightning_clips_them(factor):
+    stock, ours = Module(), Module()
+    for module in (stock, ours):
+        module.on_before_optimizer_step = lambda optimizer: [
+            p.grad.mul_(factor) for p in optimizer.param_groups[0]["params"]
+        ]
+    fit(stock, gradient_clip_val=0.1), fit(ours, ClipperCallback(0.1))
+    assert ours.losses == pytest.approx(stock.losses, 1e-5)
+
+
+@pytest.mark.parametrize("zero", [0, 0.0, "0"])
+def test_a_threshold_of_0_does_not_clip(zero):
+    stock, ours = Module(), Module()
+    fit(stock, gradient_clip_val=0), fit(ours, ClipperCallback(zero))
+    assert ours.losses == stock.losses
+
+
+class Searching(Module):
+    lr = 0.5
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr)
+
+
+@pytest.mark.parametrize("how", ["callback", "tuner"])
+def test_a_search_for_the_rate_is_clipped_and_leaves_no_trace(tmp_path, how):
+    def run(*callbacks, **settings):
+        module, search = Searching(), {"num_training": 14, "max_lr": 30, "update_attr": False}
+        if how == "callback":
+            search["num_training_steps"] = search.pop("num_training")
+            callbacks += (LearningRateFinder(**search),)
+        trainer = trainer_for(module, *callbacks, default_root_dir=tmp_path, **settings)
+        if how == "tuner":
+            Tuner(trainer).lr_find(module, loader(), **search)
+        trainer.fit(module, loader())
+        return module.losses
+
+    stock, callback = run(gradient_clip_val=0.1), ClipperCallback(0.1)
+    assert len(stock) > STEPS and run(callback) == pytest.approx(stock, 1e-4)
+    assert callback.clippers[0].state_dict()["steps"] == STEPS
+
+
+class Adversaries(Module):
+    def __init__(self):
+        super().__init__()
+        self.other, self.automatic_optimization = torch.nn.Linear(2, 1), False
+
+    def training_step(self, batch, index):
+        spoil = math.nan if index == 5 else 1
+        for optimizer, loss in zip(self.optimizers(), (self.model(batch), self.other.bias.sum())):
+            optimizer.zero_grad()
+            self.manual_backward(loss * spoil)
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), 0.1) for part in (self.model, self.other)]
+
+
+def test_two_optimizers_each_have_a_record_at_the_trainers_steps(tmp_path):
+    callback, logger = ClipperCallback(history_dir=tmp_path / "runs"), TensorBoardLogger(tmp_path)
+    with pytest.warns(UserWarning, match="skipped step 5:"):
+        fit(Adversaries(), callback, logger=logger, log_every_n_steps=2)
+    events = EventAccumulator(logger.log_dir).Reload()
+    for key in ("grad/norm", "grad1/norm"):
+        assert [event.step for event in events.Scalars(key)] == [1, 3, 5, 7]
+    assert [clipper.explain().step for clipper in callback.clippers] == [5, 5]
+    assert all(any((tmp_path / "runs" / f"optimizer-{at}").iterdir()) for at in range(2))
 
 
 def test_refusals():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from cluster import assert_same_everywhere, on
 from spy import installed
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import gradnorm
 from gradnorm import policies
@@ -71,6 +72,19 @@ def test_a_clipper_joins_a_run_that_had_none(ranks, tmp_path):
     config.checkpointer.exclude_from_loading = ["clipper"]
     resumed = train(gradnorm.integrations.torchtitan.attach(config), "--resume-step", "2")
     assert_same_run(resumed, {key: values[2:] for key, values in stock.items()})
+
+
+@on(2, gloo=False)
+def test_a_skipped_step_runs_the_optimizers_hooks_and_0_does_not_clip(ranks, tmp_path):
+    from torchtitan.components.optim import OptimizersContainer
+    from torchtitan_runs import STEPS, recipe, train
+
+    calls = []
+    hook = register_optimizer_step_pre_hook(lambda optimizer, *_: calls.append(type(optimizer)))
+    with hook, pytest.warns(UserWarning, match="skipped step 2"):
+        run = train(gradnorm.integrations.torchtitan.attach(recipe(tmp_path), 0), nan_at=2)
+    assert sum(issubclass(kind, OptimizersContainer) for kind in calls) == STEPS
+    assert run["grad/max_norm"] == [math.inf] * STEPS
 
 
 def test_the_dummy_step_that_creates_the_state_is_not_counted():

@@ -13,6 +13,7 @@ from cluster import assert_same_everywhere, leave, on
 from spy import installed, kernel_calls
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+from transformers.trainer_utils import HPSearchBackend
 from transformers_runs import STEPS, logged, network, trainer
 
 from gradnorm.integrations.transformers import attach
@@ -232,6 +233,37 @@ def test_a_spike_between_two_logs_leaves_a_trace(tmp_path):
     assert logged(made, "grad/largest_norm")[1] < 100
     assert logged(made, "grad/clipped_share") == [0.25, 0]
     assert logged(made, "grad/skipped_share") == [0, 0.25]
+
+
+def test_a_threshold_of_0_does_not_clip(tmp_path):
+    stock, ours = trainer(tmp_path, max_grad_norm=0), trainer(tmp_path, max_grad_norm=0)
+    attach(ours, 0)
+    stock.train(), ours.train()
+    assert logged(ours, "loss") == logged(stock, "loss")
+
+
+def test_each_trial_of_a_search_has_its_own_threshold(tmp_path):
+    made = trainer(tmp_path, max_steps=1)
+    made.model_init, made.hp_search_backend = network, HPSearchBackend.WANDB
+    attached, seen = attach(made), []
+    for threshold in (0.25, 0.5, 0):
+        made._hp_search_setup({"max_grad_norm": threshold})
+        made.train()
+        seen.append(attached.report.max_norm.item())
+    assert seen == [0.25, 0.5, float("inf")]
+
+
+@pytest.mark.parametrize("optim", ["lomo", "adalomo", "galore_adamw_layerwise"])
+def test_an_optimizer_that_steps_inside_backward_is_refused(tmp_path, optim):
+    with pytest.raises(ValueError, match="steps inside backward"):
+        attach(trainer(tmp_path, optim=optim))
+
+
+def test_tensor_parallelism_on_plain_tensors_is_refused(tmp_path):
+    made = trainer(tmp_path)
+    made.model._tp_size = 2  # all that transformers 5.3 leaves of a `tp_plan`
+    with pytest.raises(ValueError, match="pass `group` and `counted`"):
+        attach(made)
 
 
 def test_refusals(tmp_path, monkeypatch):

@@ -42,12 +42,20 @@ def module_in(package):
     return type("Module", (Training, package.LightningModule), {})
 
 
-def fit(module, *callbacks, checkpoint=None, **settings):
+def loader():
+    return torch.utils.data.DataLoader(BATCHES, None)
+
+
+def trainer_for(module, *callbacks, **settings):
     package = import_module(PACKAGES[not isinstance(module, lightning.pytorch.LightningModule)])
     defaults = {"accelerator": "cpu", "max_epochs": 1, "logger": False}
     defaults |= dict.fromkeys(
         ["enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
-    trainer = package.Trainer(callbacks=list(callbacks), **defaults | settings)
-    trainer.fit(module, torch.utils.data.DataLoader(BATCHES, None), ckpt_path=checkpoint)
+    return package.Trainer(callbacks=list(callbacks), **defaults | settings)
+
+
+def fit(module, *callbacks, checkpoint=None, **settings):
+    trainer = trainer_for(module, *callbacks, **settings)
+    trainer.fit(module, loader(), ckpt_path=checkpoint)
     return trainer
