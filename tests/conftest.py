@@ -13,7 +13,7 @@ import pytest
 import torch
 from gpusim.requirements import why_not
 from hypothesis import HealthCheck, settings
-from syncs import SIMULATED
+from syncs import SIMULATED, simulator
 
 from gradnorm import _C
 from gradnorm.backends import BACKENDS, kernels_for
@@ -116,6 +116,20 @@ def two_threads():
     torch.set_num_threads(2)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def sound_gpu(request):
+    """No test leaves a fault behind, or takes more than 20 GB of a GPU that others share."""
+    on_hardware = request.node.get_closest_marker("gpu") and not SIMULATED
+    if on_hardware:
+        total = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, 20e9 / total), 0)
+    yield
+    if SIMULATED:
+        simulator.runtime.gpusim_recover()
+    if on_hardware and request.node.get_closest_marker("hardware"):
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(params=TARGETS)

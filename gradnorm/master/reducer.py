@@ -36,6 +36,7 @@ class _Bucket:
 
     def reset(self) -> None:
         self.waiting = set(map(id, self.parameters))
+        self.streams: set[torch.Stream] = set()  # on which its gradients were accumulated
         self.work: Any = None
         self.late = False  # a gradient came after the bucket had left
         self.absent: list[int] = []
@@ -45,6 +46,9 @@ class _Bucket:
         """Start the all-reduce. The gradients move into its buffer, so there is no second copy."""
         flags = [*(p.grad is not None for p in self.parameters), *extra_flags]
         count, device = len(self.parameters), self.parameters[0].device
+        here: Any = torch.accelerator.current_stream(device) if self.streams else None
+        for stream in self.streams - {here}:
+            here.wait_stream(stream)
         flat = torch.zeros(sum(self.sizes) + len(flags), dtype=self.dtype, device=device)
         *parts, self.flags = flat.split([*self.sizes, len(flags)])
         self.flags[:count].fill_(1)
@@ -66,6 +70,8 @@ class _Bucket:
             torch_private.foreach_copy(
                 [view for view, _ in held], [gradient for _, gradient in held]
             )
+        for stream in self.streams - {here}:  # they would reuse the old gradients' memory too soon
+            stream.wait_stream(here)
         for view, parameter in zip(views, self.parameters):
             parameter.grad = view
         self.work = dist.all_reduce(flat.div_(group.size()), group=group, async_op=True)
@@ -165,6 +171,8 @@ class Reducer:
             return
         self._accumulates = True
         self._buckets[at].waiting.discard(id(parameter))
+        if not parameter.is_cpu:
+            self._buckets[at].streams.add(torch.accelerator.current_stream(parameter.device))
         self._buckets[at].late = at < self._launched
         # Buckets leave in a fixed order, since ranks may fill them in different ones.
         while self._launched < len(self._buckets) - 1 and not self._buckets[self._launched].waiting:

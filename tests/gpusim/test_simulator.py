@@ -4,6 +4,7 @@ import ctypes
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,9 @@ import syncs
 import torch
 import torch.distributed as dist
 from cluster import on
+from oracle import holding
+
+import gradnorm
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulator]
 
@@ -30,7 +34,10 @@ def launch(tmp_path_factory):
         arguments = (ctypes.c_void_p * 3)(*map(ctypes.addressof, values))
         assert driver.cuModuleGetFunction(ctypes.byref(kernel), module, name.encode()) == 0
         assert driver.cuLaunchKernel(kernel, 1, 1, 1, 64, 1, 1, 0, None, arguments, None) == 0
-        return out.tolist()
+        try:
+            return out.tolist()
+        finally:
+            driver.gpusim_recover()
 
     return run
 
@@ -129,6 +136,136 @@ def test_a_write_to_the_source_of_a_copy_in_flight(values):
     host.zero_()
     with pytest.raises(RuntimeError, match="pinned memory changed"):
         torch.cuda.synchronize()
+
+
+def test_a_fault_on_the_device_sticks(values):
+    torch._assert_async(values[1]), torch.cuda.synchronize()
+    torch._assert_async(values[0], "planted")  # which the host does not notice yet
+    try:
+        for later in torch.cuda.synchronize, values.sum().item, torch.cuda.current_stream().query:
+            with pytest.raises(RuntimeError, match="device-side assertion: planted"):
+                later()
+    finally:
+        syncs.simulator.runtime.gpusim_recover()
+
+
+def test_an_event_is_not_ready_until_it_is_waited_for_or_polled(values):
+    waited = torch.cuda.current_stream().record_event()
+    host = values.to("cpu", non_blocking=True)
+    polled = torch.cuda.current_stream().record_event()
+    assert not waited.query()
+    waited.synchronize()
+    assert waited.query() and not polled.query()
+    assert any(polled.query() for _ in range(100)) and host.tolist() == list(range(64))
+
+
+def replaying(function):
+    def prepare(values):
+        function(values)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            function(values)
+        return graph.replay
+
+    return prepare
+
+
+def eagerly(function):
+    return lambda values: partial(function, values)
+
+
+def scale_by_a_kernel(values):
+    gradnorm.clip_grads_with_norm_(holding(values), 1.0, 2.0)
+
+
+WRITERS = {
+    "operator": eagerly(torch.Tensor.neg_),
+    "out": eagerly(lambda values: torch.ones(len(values), out=values)),
+    "copy": eagerly(lambda values: values.copy_(values.new_ones(()))),
+    "upload": eagerly(lambda values: values.copy_(torch.ones(len(values)), non_blocking=True)),
+    "kernel": eagerly(scale_by_a_kernel),
+    "replayed operator": replaying(torch.Tensor.neg_),
+    "replayed kernel": replaying(scale_by_a_kernel),
+}
+READERS = {
+    "operator": torch.sum,
+    "download": lambda values: values.to("cpu", non_blocking=True),
+    "kernel": gradnorm.get_total_norm,
+}
+ORDERS = {
+    "an event": lambda first, second: second.wait_stream(first),
+    "the host": lambda first, second: first.synchronize(),
+    "a third stream": lambda first, second: (
+        (third := torch.cuda.Stream()).wait_stream(first),
+        second.wait_stream(third),
+    ),
+}
+
+
+def races(earlier, later, order=lambda first, second: None):
+    """Runs the two on a stream each, and returns whether the next sync reports a race."""
+    first, second = torch.cuda.Stream(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(first):
+        earlier()
+    order(first, second)
+    with torch.cuda.stream(second):
+        later()
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        assert "a race between streams" in str(error)
+        return True
+    return False
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize("reader", READERS)
+def test_a_race_between_streams(values, writer, reader):
+    write, read = WRITERS[writer](values[:32]), partial(READERS[reader], values[31:])
+    read()  # the first use of a kernel waits for its trial
+    assert races(write, read) and races(read, write) and races(write, write)
+    assert races(write, read, lambda first, second: (first.query(), first.wait_stream(second)))
+    assert not any(races(write, read, order) for order in ORDERS.values())
+    assert not races(read, read) and not races(write, partial(READERS[reader], values[32:]))
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+def test_memory_that_is_reused_while_another_stream_reads_it(recorded):
+    def read_and_free():
+        tensor = held.pop()
+        tensor.sum()
+        if recorded:
+            tensor.record_stream(torch.cuda.current_stream())
+
+    def reuse():
+        with torch.cuda.stream(owner):
+            torch.zeros(1 << 19, device="cuda")
+
+    torch.cuda.empty_cache()
+    with torch.cuda.stream(owner := torch.cuda.Stream(priority=-1)):
+        held = [torch.zeros(1 << 19, device="cuda")]
+    assert races(read_and_free, reuse) != recorded
+
+
+def test_a_race_between_the_branches_of_a_graph(values):
+    side = torch.cuda.Stream()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            values.neg_()
+        values.sum()
+        torch.cuda.current_stream().wait_stream(side)
+    with pytest.raises(RuntimeError, match="aten::sum reads what aten::neg_ writes"):
+        torch.cuda.synchronize()
+
+
+@on(2, gloo=False)
+def test_a_collective_that_is_not_waited_for(ranks):
+    work = dist.all_reduce(values := torch.ones(4, device="cuda"), async_op=True)
+    with pytest.raises(RuntimeError, match="reads what NCCL's all-reduce writes"):
+        values.sum().item()
+    work.wait()
+    assert values.sum() == 8
 
 
 def test_torch_refuses_tensors_on_different_devices(values):

@@ -153,3 +153,36 @@ def test_an_averaged_backward_pass_syncs_once_if_there_are_several_buckets(
     with count_syncs() as syncs:
         run.model(run.batch).sum().backward()
     assert syncs.count == expected
+
+
+class Branches(nn.Module):
+    """Runs every other layer on a side stream."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(8, 1, bias=False) for _ in range(6))
+        self.side = torch.cuda.Stream()
+
+    def forward(self, x):
+        main, outputs = torch.cuda.current_stream(), []
+        self.side.wait_stream(main)
+        for at, layer in enumerate(self.layers):
+            with torch.cuda.stream(self.side if at % 2 else main):
+                outputs.append(layer(x))
+        main.wait_stream(self.side)
+        return sum(outputs)
+
+
+@pytest.mark.parametrize("layers_in_a_bucket", [1, 2, 3, 6])
+@on(2, gloo=False)
+def test_ddp_waits_for_gradients_of_a_side_stream(ranks, layers_in_a_bucket):
+    model = Branches().to("cuda", torch.bfloat16)
+    ddp = DistributedDataParallel(model, bucket_cap_mb=layers_in_a_bucket * 32 / 2**20)
+    gradnorm.MasterGrads(ddp)
+    x = model.layers[0].weight.new_full((8,), 512**ranks.rank)
+    for _ in range(3):
+        model.zero_grad()
+        with ddp.no_sync():
+            ddp(x).backward()
+        ddp(x).backward()
+        assert torch.cat([layer.weight.grad for layer in model.layers]).eq(513).all()

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "../runtime/memory.h"
-#include "../runtime/streams.h"
+#include "../runtime/races.h"
 #include "communicator.h"
 #include "reductions.h"
 
@@ -24,7 +24,6 @@ char* checked(int device, const void* buffer, size_t bytes) {
 // A capture only records the job, since the other ranks need not be capturing just now.
 void enqueue(cudaStream_t handle, const Job& job) {
   Stream& stream = stream_of(handle);
-  stream.runs_collectives |= uintptr_t(handle) > 2;
   if (!stream.capture.expired()) return record(stream, job);
   if (is_capturing()) throw std::runtime_error("a collective beside a capture is not supported");
   submit(stream, job);
@@ -39,7 +38,7 @@ ncclResult_t collective(const std::string& name, const void* input, size_t count
       name + " of " + std::to_string(count) + " elements of type " + std::to_string(type);
   const size_t bytes = input ? count * size_of(type) : 0;
   return nccl_api([&] {
-    enqueue(stream, [=, peers = comm->peers, device = comm->device](const Stream&) {
+    enqueue(stream, [=, peers = comm->peers, device = comm->device](const Stream& on) {
       ++gpusim_counters.collectives;
       for (const std::string& other : peers->all_gather(call)) {
         if (other != call)
@@ -47,6 +46,8 @@ ncclResult_t collective(const std::string& name, const void* input, size_t count
       }
       const std::string result = combine(peers->all_gather({checked(device, input, bytes), bytes}));
       result.copy(checked(device, output, result.size()), result.size());
+      note_read(on, input, bytes, "NCCL's " + name);
+      note_write(on, output, result.size(), "NCCL's " + name);
     });
   });
 }
@@ -80,7 +81,7 @@ struct PointToPoint {
 thread_local int open_groups;
 thread_local std::vector<PointToPoint> grouped;
 
-void exchange(const std::vector<PointToPoint>& calls) {
+void exchange(const std::vector<PointToPoint>& calls, const Stream& stream) {
   const ncclComm& comm = calls[0].comm;
   std::vector<nccl::Message> outgoing;
   std::vector<int> sources;
@@ -89,6 +90,7 @@ void exchange(const std::vector<PointToPoint>& calls) {
       throw std::runtime_error("send and recv on two communicators in one group are not supported");
     }
     const char* const data = checked(comm.device, call.buffer, call.bytes);
+    (call.sends ? note_read : note_write)(stream, call.buffer, call.bytes, "NCCL's send or recv");
     call.sends ? outgoing.push_back({call.peer, {data, call.bytes}}) : sources.push_back(call.peer);
   }
   const Buffers received = comm.peers->exchange(outgoing, sources);
@@ -181,7 +183,7 @@ ncclResult_t ncclGroupEnd() {
   return nccl_api([] {
     if (--open_groups || grouped.empty()) return;
     const auto calls = std::exchange(grouped, {});
-    enqueue(calls[0].stream, [=](const Stream&) { exchange(calls); });
+    enqueue(calls[0].stream, [=](const Stream& on) { exchange(calls, on); });
   });
 }
 

@@ -31,7 +31,7 @@ at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
       at::native::copy_(target, source, false);
     };
     work();
-    record_operator(to.device(), work);
+    record_operator(to.device(), "aten::copy_", {{from, false}, {to, true}}, work);
     return to;
   }
   if (is_plain_transfer(to, from)) return at::native::copy_(to, from, non_blocking);

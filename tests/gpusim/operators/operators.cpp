@@ -11,7 +11,10 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include <unordered_set>
+
 #include "../runtime/memory.h"
+#include "../runtime/races.h"
 
 namespace gpusim {
 namespace {
@@ -123,7 +126,15 @@ IValue argument_on_host(const IValue& argument) {
 
 Stack call_on_host(const c10::OperatorHandle& op, Stack arguments) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &arguments);
+  try {
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &arguments);
+  } catch (const c10::Error& error) {
+    if (op.operator_name().name != "aten::_assert_async") throw;
+    const std::lock_guard lock(runtime_lock);
+    defer({cudaErrorAssert,
+           std::string("a device-side assertion: ") + error.what_without_backtrace()});
+    return {};
+  }
   return arguments;
 }
 
@@ -191,7 +202,17 @@ void run_operator(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack
     }
   };
   deliver(results);
-  record_operator(device, [=] { deliver(call_on_host(op, arguments)); });
+
+  std::vector<Use> uses;
+  const auto add_uses = [&](const IValue& value, bool writes) {
+    map_tensors(value, [&](const Tensor& t) { return uses.emplace_back(t, writes), t; });
+  };
+  for (size_t i = 0; i < given.size(); ++i) {
+    const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
+    add_uses(given[i], alias && alias->isWrite());
+  }
+  for (const IValue& result : torch::jit::last(*stack, results.size())) add_uses(result, true);
+  record_operator(device, schema.name(), uses, [=] { deliver(call_on_host(op, arguments)); });
 }
 
 // Views, and operators that only allocate or transfer, work on the simulated runtime as they are.
@@ -237,12 +258,35 @@ Tensor on_host(const Tensor& tensor) {
   return view;
 }
 
-void record_operator(c10::Device device, std::function<void()> again) {
-  const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device.index()).stream();
-  const c10::DeviceGuard guard(device);
-  const std::lock_guard lock(runtime_lock);
-  ++gpusim_counters.launches;
-  record(stream_of(stream), [=](const Stream&) { ++gpusim_counters.launches, again(); });
+Use::Use(const Tensor& tensor, bool writes) : device(tensor.device()), writes(writes) {
+  if (!tensor.is_cuda() || tensor.layout() != at::kStrided || !tensor.numel()) return;
+  int64_t last = 0;
+  for (int dim = 0; dim < tensor.dim(); ++dim) last += (tensor.size(dim) - 1) * tensor.stride(dim);
+  start = tensor.const_data_ptr(), bytes = (last + 1) * tensor.element_size();
+}
+
+void record_operator(c10::Device device, const std::string& name, const std::vector<Use>& uses,
+                     std::function<void()> again) {
+  const auto record_on = [&](c10::Device where, std::function<void()> work) {
+    const cudaStream_t stream = c10::cuda::getCurrentCUDAStream(where.index()).stream();
+    const c10::DeviceGuard guard(where);
+    const std::lock_guard lock(runtime_lock);
+    const auto note = [=](const Stream& on) {
+      ++gpusim_counters.launches;
+      for (const Use& use : uses) {
+        if (use.device != where) continue;
+        (use.writes ? note_write : note_read)(on, use.start, use.bytes, name);
+      }
+    };
+    record(stream_of(stream), [=](const Stream& on) { note(on), work(); });
+    note(stream_of(stream));
+  };
+  record_on(device, again);
+  // A foreach operator launches on each device that its tensors are on.
+  std::unordered_set<c10::Device> done{device};
+  for (const Use& use : uses) {
+    if (use.bytes && done.insert(use.device).second) record_on(use.device, [] {});
+  }
 }
 
 extern "C" void gpusim_replace_operators() {

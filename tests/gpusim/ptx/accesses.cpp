@@ -152,6 +152,7 @@ char* Warp::search(uint64_t address, uint32_t bytes, Space space, Access access,
     return within(local_memory_ + lane * module.local_bytes, module.local_bytes, true);
   }
   const Allocation& found = block.last_allocation = block.launch.find_allocation(address, bytes);
+  note(address, bytes, access);
   return found.data + (address - found.start);
 }
 

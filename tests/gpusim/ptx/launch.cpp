@@ -47,7 +47,7 @@ void run_block(Block& block, std::vector<Warp>& warps) {
 
 }  // namespace
 
-void run(const Launch& launch) {
+Footprints run(const Launch& launch) {
   // Every other launch takes blocks and warps in reverse, to show a kernel that needs an order.
   static bool reversed;
   reversed = !reversed;
@@ -76,6 +76,7 @@ void run(const Launch& launch) {
     }
     run_block(block, warps);
   }
+  return std::move(block.footprints);
 }
 
 }  // namespace gpusim::ptx

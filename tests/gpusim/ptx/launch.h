@@ -1,6 +1,7 @@
 // Runs a kernel, one block after another.
 #pragma once
 
+#include "footprint.h"
 #include "program.h"
 
 namespace gpusim::ptx {
@@ -20,6 +21,6 @@ struct Launch {
 };
 
 // Throws a Fault if the kernel does something that a GPU forbids or leaves undefined.
-void run(const Launch& launch);
+Footprints run(const Launch& launch);
 
 }  // namespace gpusim::ptx

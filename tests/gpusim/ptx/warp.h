@@ -14,6 +14,7 @@ struct Block {
   SharedMemory shared;
   Allocation last_allocation{};    // the next global access is most likely in it too
   uint32_t votes = 0, voters = 0;  // at the barrier that threads are arriving at
+  Footprints footprints{};         // of all blocks so far
 };
 
 enum class Space { kGeneric, kGlobal, kShared };
@@ -41,6 +42,7 @@ class Warp {
   char* locate(uint64_t address, uint32_t bytes, Space space, Access access, int lane) {
     const Allocation& last = block.last_allocation;
     if (address >= last.start && address + bytes <= last.end && !(address & (bytes - 1))) {
+      note(address, bytes, access);
       return last.data + (address - last.start);
     }
     return search(address, bytes, space, access, lane);
@@ -59,6 +61,10 @@ class Warp {
   };
 
   char* search(uint64_t address, uint32_t bytes, Space space, Access access, int lane);
+  void note(uint64_t address, uint32_t bytes, Access access) {
+    (access == Access::kLoad ? block.footprints.read : block.footprints.written)
+        .add(address, bytes);
+  }
   void add(Path path);
   void follow(Path& path);
   void jump(const Instruction& instruction, Mask lanes);

@@ -24,11 +24,15 @@ inline std::recursive_mutex& runtime_lock = forever<std::recursive_mutex>();
 // Makes this the thread's last error, and returns its code.
 cudaError_t report(const Error& error);
 
-// A kernel's fault shows when the host next waits. Unlike a GPU, the simulator then recovers.
+// A kernel's fault shows when the host next waits or asks, and as on a GPU every time after that.
 void defer(Error error);
 bool has_deferred_error();
 void forget_deferred_error();
 void throw_deferred_error();
+
+// A fault that a GPU would not report, such as a race, shows once, when the host next waits.
+void defer_finding(const std::string& what);
+void throw_finding();
 
 cudaError_t api(auto body) {
   const std::lock_guard lock(runtime_lock);

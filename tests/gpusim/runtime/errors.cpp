@@ -9,6 +9,7 @@ namespace {
 
 thread_local cudaError_t last_error;
 auto& deferred = forever<std::optional<Error>>();
+auto& finding = forever<std::optional<Error>>();
 auto& messages = forever<std::map<cudaError_t, std::string>>();
 
 }  // namespace
@@ -29,10 +30,21 @@ bool has_deferred_error() { return deferred.has_value(); }
 void forget_deferred_error() { deferred.reset(); }
 
 void throw_deferred_error() {
-  if (deferred) throw *std::exchange(deferred, std::nullopt);
+  if (deferred) throw *deferred;
+}
+
+void defer_finding(const std::string& what) {
+  finding = finding.value_or(Error{cudaErrorUnknown, what});
+}
+
+void throw_finding() {
+  if (finding) throw *std::exchange(finding, std::nullopt);
 }
 
 extern "C" {
+
+// For tests that plant a fault. A GPU has no such way back.
+void gpusim_recover() { api(forget_deferred_error); }
 
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 cudaError_t cudaPeekAtLastError() { return last_error; }

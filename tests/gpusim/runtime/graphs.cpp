@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "memory.h"
-#include "streams.h"
+#include "races.h"
 
 namespace gpusim {
 
@@ -21,6 +21,7 @@ struct Capture {
   Progress work;                                      // the last job of each captured stream
   std::vector<std::pair<const Stream*, Job>> others;  // jobs of streams that are not captured
   std::string spoiled_by;
+  bool had_error = has_deferred_error();
 };
 
 namespace {
@@ -33,8 +34,11 @@ Graph& graph_of(void* handle) { return *static_cast<Graph*>(handle); }
 
 void undo(const Capture& ended) {
   restore(ended.memory_before);
-  forget_deferred_error();
+  if (!ended.had_error) forget_deferred_error();
+  forget_captured_accesses();
+  repeating_jobs = true;
   for (const auto& [stream, job] : ended.others) job(*stream);
+  repeating_jobs = false;
 }
 
 }  // namespace

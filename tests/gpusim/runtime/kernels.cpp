@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "memory.h"
-#include "streams.h"
+#include "races.h"
 
 namespace gpusim {
 namespace {
@@ -25,18 +25,20 @@ std::vector<char> pack_arguments(const ptx::Kernel& kernel, void** arguments) {
   return packed;
 }
 
-void execute(const ptx::Launch& launch) {
+void execute(const ptx::Launch& launch, const Stream& stream) {
   if (has_deferred_error()) return;
   ++gpusim_counters.launches;
+  const std::string name = demangled(launch.kernel->name);
   static const bool trace = std::getenv("GPUSIM_TRACE");
   if (trace) {
-    std::fprintf(stderr, "%s <<<%u, %u>>>\n", demangled(launch.kernel->name).c_str(),
-                 launch.grid[0], launch.block[0]);
+    std::fprintf(stderr, "%s <<<%u, %u>>>\n", name.c_str(), launch.grid[0], launch.block[0]);
   }
   try {
-    ptx::run(launch);
+    auto [read, written] = ptx::run(launch);
+    for (auto [start, end] : read.spans()) note_read(stream, (void*)start, end - start, name);
+    for (auto [start, end] : written.spans()) note_write(stream, (void*)start, end - start, name);
   } catch (const ptx::Fault& fault) {
-    defer({cudaErrorIllegalAddress, fault.what() + (" in " + demangled(launch.kernel->name))});
+    defer({cudaErrorIllegalAddress, fault.what() + (" in " + name)});
   }
 }
 
@@ -74,7 +76,7 @@ void launch(const ptx::Kernel& kernel, dim3 grid, dim3 block, size_t shared_byte
       uint32_t(shared_bytes),
       pack_arguments(kernel, arguments),
       [=](uint64_t address, uint32_t bytes) { return find_allocation(device, address, bytes); }};
-  submit(stream, [=](const Stream&) { execute(prepared); });
+  submit(stream, [=](const Stream& on) { execute(prepared, on); });
 }
 
 }  // namespace gpusim

@@ -1,7 +1,11 @@
 #include "streams.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <deque>
+
+#include "races.h"
 
 namespace gpusim {
 namespace {
@@ -9,30 +13,44 @@ namespace {
 struct Event {
   Progress progress;  // empty until it is recorded
   std::weak_ptr<Capture> capture;
-  bool captured = false, after_collective = false;
+  bool captured = false;
 };
 
 auto& default_streams = forever<std::map<int, Stream>>();
 auto& other_streams = forever<std::deque<Stream>>();
 Progress& sleeps = forever<Progress>();  // each stream's first sleep that nobody has waited for
+Progress& seen_by_host = forever<Progress>();
+
+// Work is done once it has been asked for this often, so that a loop which polls it ends.
+constexpr int kPollsUntilReady = 20;
+auto& polls = forever<std::map<Progress, int>>();
 
 Event& event_of(cudaEvent_t handle) { return *reinterpret_cast<Event*>(handle); }
-
-bool includes(const Progress& progress, const Progress::value_type& job) {
-  const auto found = progress.find(job.first);
-  return found != progress.end() && found->second >= job.second;
-}
 
 void merge(Progress& into, const Progress& from) {
   for (const auto& [stream, count] : from) into[stream] = std::max(into[stream], count);
 }
 
-// A query succeeds at once unless a sleep comes first, and the host then knows the work to be done.
-void query(const Progress& progress, bool finish) {
+bool is_seen(const Progress& progress) {
+  return std::ranges::all_of(progress, [](auto& job) { return includes(seen_by_host, job); });
+}
+
+// NCCL's watchdog polls from a thread of its own, which tells the program nothing.
+bool is_watchdog() {
+  char name[16] = {};
+  pthread_getname_np(pthread_self(), name, sizeof name);
+  return std::string_view(name).starts_with("pt_nccl_");
+}
+
+// A query that succeeded at once would hide each race that comes after it.
+void query(const Progress& progress) {
+  throw_deferred_error();
   if (std::ranges::any_of(sleeps, [&](auto& sleep) { return includes(progress, sleep); })) {
     throw Error{cudaErrorNotReady, "not ready"};
   }
-  if (finish) finish_transfers(progress);
+  if (is_watchdog() || is_seen(progress)) return;
+  if (++polls[progress] < kPollsUntilReady) throw Error{cudaErrorNotReady, "not ready"};
+  host_sees(progress);
 }
 
 const Progress& progress_for_host(const Stream& stream, const std::string& call) {
@@ -51,6 +69,11 @@ const Progress& progress_for_host(const Event& event, const std::string& call) {
 
 }  // namespace
 
+bool includes(const Progress& progress, const Progress::value_type& job) {
+  const auto found = progress.find(job.first);
+  return (found == progress.end() ? 0 : found->second) >= job.second;
+}
+
 Stream& stream_of(cudaStream_t handle) {
   if (uintptr_t(handle) > 2) return *reinterpret_cast<Stream*>(handle);
   return default_streams.try_emplace(current_device(), Stream{current_device()}).first->second;
@@ -68,11 +91,19 @@ void submit(Stream& stream, const Job& job) {
 
 void start_sleeping(Stream& stream) { sleeps.try_emplace(&stream, ++stream.progress[&stream]); }
 
+void host_sees(const Progress& progress) {
+  merge(seen_by_host, progress);
+  std::erase_if(polls, [](auto& polled) { return is_seen(polled.first); });
+  forget_accesses(progress);
+  finish_transfers(progress);
+}
+
 void wait_for(const Progress& progress) {
   ++gpusim_counters.syncs;
   std::erase_if(sleeps, [&](auto& sleep) { return includes(progress, sleep); });
-  finish_transfers(progress);
+  host_sees(progress);
   throw_deferred_error();
+  throw_finding();
 }
 
 void wait_for_device() {
@@ -117,7 +148,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t handle) {
-  return api([&] { query(progress_for_host(stream_of(handle), "cudaStreamQuery"), true); });
+  return api([&] { query(progress_for_host(stream_of(handle), "cudaStreamQuery")); });
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event_handle, unsigned flags) {
@@ -149,8 +180,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t handle) {
 cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t stream_handle) {
   return api([&] {
     const Stream& stream = stream_of(stream_handle);
-    event_of(handle) = {stream.progress, stream.capture, !stream.capture.expired(),
-                        stream.runs_collectives};
+    event_of(handle) = {stream.progress, stream.capture, !stream.capture.expired()};
   });
 }
 
@@ -163,10 +193,8 @@ cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
   return api([&] { wait_for(progress_for_host(event_of(handle), "cudaEventSynchronize")); });
 }
 
-// NCCL's watchdog polls from a thread of its own, which tells the program nothing.
 cudaError_t cudaEventQuery(cudaEvent_t handle) {
-  const Event& event = event_of(handle);
-  return api([&] { query(progress_for_host(event, "cudaEventQuery"), !event.after_collective); });
+  return api([&] { query(progress_for_host(event_of(handle), "cudaEventQuery")); });
 }
 
 // The simulator has no time to give. Trainers and autotuners still need a number to divide by.

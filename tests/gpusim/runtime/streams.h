@@ -1,7 +1,8 @@
 // Streams, and what the host may see of their work.
 //
 // Work runs as soon as it is submitted. What stays asynchronous is the part that the host could
-// notice: a copy to pinned memory arrives only when the host has waited for it.
+// notice: a copy to pinned memory arrives only when the host has waited for it, and an
+// event is not ready when it is first asked.
 #pragma once
 
 #include <functional>
@@ -21,11 +22,12 @@ using Job = std::function<void(const Stream&)>;
 // For each stream, the number of its jobs that are known to come before some point.
 using Progress = std::map<const Stream*, long>;
 
+bool includes(const Progress& progress, const Progress::value_type& job);
+
 struct Stream {
   int device, priority = 0;
   Progress progress;
   std::weak_ptr<Capture> capture;
-  bool runs_collectives = false;
 };
 
 // The handles 0, 1 and 2 all stand for the current device's default stream.
@@ -38,6 +40,8 @@ void record(Stream& stream, const Job& job);
 
 // Keeps the stream busy until the host waits for it, as torch.cuda._sleep asks.
 void start_sleeping(Stream& stream);
+// The host has learnt that these jobs are done.
+void host_sees(const Progress& progress);
 void wait_for(const Progress& progress);
 void wait_for_device();
 

@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "memory.h"
-#include "streams.h"
+#include "races.h"
 
 namespace gpusim {
 namespace {
@@ -22,7 +22,7 @@ void finish(const Transfer& transfer) {
   if (transfer.to_host) {
     transfer.bytes.copy(transfer.host, transfer.bytes.size());
   } else if (transfer.bytes != std::string_view(transfer.host, transfer.bytes.size())) {
-    defer({cudaErrorUnknown, "pinned memory changed before the host waited for a copy from it"});
+    defer_finding("pinned memory changed before the host waited for a copy from it");
   }
 }
 
@@ -46,6 +46,8 @@ bool overlay_transfers(char* to, const char* host, size_t count) {
 }
 
 void copy_now(const Stream& stream, char* to, const char* from, size_t count) {
+  note_read(stream, from, count, "a copy");
+  note_write(stream, to, count, "a copy");
   const bool to_host = !is_on_device(to);
   char* const host = to_host ? to : const_cast<char*>(from);
   if (!to_host) std::memmove(contents(to), contents(from), count);
@@ -63,8 +65,7 @@ void copy_now(const Stream& stream, char* to, const char* from, size_t count) {
 
 void finish_transfers(const Progress& progress) {
   finish_if([&](const Transfer& transfer) {
-    const auto found = progress.find(transfer.stream);
-    return found != progress.end() && found->second >= transfer.position;
+    return includes(progress, {transfer.stream, transfer.position});
   });
 }
 
@@ -86,6 +87,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t count, cudaMemcpy
     const bool blocks = !is_on_device(to) && !is_pinned(to) && stream.capture.expired();
     if (blocks) finish_transfers(stream.progress);
     submit(stream, [=](const Stream& on) { copy_now(on, (char*)to, (const char*)from, count); });
+    if (blocks) host_sees(stream.progress);
   });
 }
 
@@ -101,8 +103,11 @@ cudaError_t cudaMemcpy(void* to, const void* from, size_t count, cudaMemcpyKind 
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t count, cudaStream_t stream) {
   return api([&] {
-    if (!dry_run)
-      submit(stream_of(stream), [=](const Stream&) { std::memset(contents(to), value, count); });
+    if (dry_run) return;
+    submit(stream_of(stream), [=](const Stream& on) {
+      note_write(on, to, count, "a memset");
+      std::memset(contents(to), value, count);
+    });
   });
 }
 
