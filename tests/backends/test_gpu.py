@@ -105,6 +105,7 @@ def test_pinned_gradients_take_the_cpu_kernels():
 
 
 @pytest.mark.hardware("it goes over 8 GB twice")
+@pytest.mark.xdist_group("large")
 def test_offsets_beyond_32_bits(gpu):
     gradient = torch.zeros(2**32 + 5, dtype=torch.bfloat16, device=gpu)
     gradient[0], gradient[-1] = 3, 4

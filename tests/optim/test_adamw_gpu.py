@@ -34,12 +34,13 @@ def factor(parameters):
     return oracle.coefficient(oracle.norm([p.grad for p in parameters]), 1.0)
 
 
-@pytest.mark.hardware("it takes 22 GB")
+@pytest.mark.hardware("it takes 17 GB")
+@pytest.mark.xdist_group("large")
 def test_offsets_beyond_32_bits(device):
     weight = torch.nn.Parameter(torch.zeros(2**31 + 5, dtype=torch.bfloat16, device=device))
     weight.grad = torch.zeros_like(weight)
     weight.grad[0], weight.grad[-1] = 3, -4
-    AdamW([weight], lr=0.5, precision="fp32_weights").step()
+    AdamW([weight], lr=0.5, precision="nearest").step()
     assert weight[[0, 1, -2, -1]].tolist() == [-0.5, 0, 0, 0.5]
 
 
