@@ -149,7 +149,7 @@ def test_a_fault_on_the_device_sticks(values):
         syncs.simulator.runtime.gpusim_recover()
 
 
-def test_an_event_is_not_ready_until_it_is_waited_for_or_polled(values):
+def test_an_event_is_not_ready_until_it_is_waited_for_polled_or_left_behind(values):
     waited = torch.cuda.current_stream().record_event()
     host = values.to("cpu", non_blocking=True)
     polled = torch.cuda.current_stream().record_event()
@@ -157,6 +157,12 @@ def test_an_event_is_not_ready_until_it_is_waited_for_or_polled(values):
     waited.synchronize()
     assert waited.query() and not polled.query()
     assert any(polled.query() for _ in range(100)) and host.tolist() == list(range(64))
+    values.neg_()
+    left_behind = torch.cuda.current_stream().record_event()
+    for _ in range(16):
+        assert not left_behind.query()
+        values.neg_()
+    assert left_behind.query()
 
 
 def replaying(function):

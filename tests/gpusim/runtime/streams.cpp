@@ -14,6 +14,7 @@ struct Event {
   Progress progress;  // empty until it is recorded
   std::weak_ptr<Capture> capture;
   bool captured = false;
+  long jobs_before = 0;  // of all streams
 };
 
 auto& default_streams = forever<std::map<int, Stream>>();
@@ -21,8 +22,11 @@ auto& other_streams = forever<std::deque<Stream>>();
 Progress& sleeps = forever<Progress>();  // each stream's first sleep that nobody has waited for
 Progress& seen_by_host = forever<Progress>();
 
-// Work is done once it has been asked for this often, so that a loop which polls it ends.
-constexpr int kPollsUntilReady = 20;
+long jobs;  // of all streams
+
+// The GPU lags behind, but not without end. Work is done once it has been asked for so often, or
+// once so many more jobs have been submitted.
+constexpr int kPollsUntilReady = 20, kJobsUntilReady = 16;
 auto& polls = forever<std::map<Progress, int>>();
 
 Event& event_of(cudaEvent_t handle) { return *reinterpret_cast<Event*>(handle); }
@@ -43,13 +47,15 @@ bool is_watchdog() {
 }
 
 // A query that succeeded at once would hide each race that comes after it.
-void query(const Progress& progress) {
+void query(const Progress& progress, long later_jobs) {
   throw_deferred_error();
   if (std::ranges::any_of(sleeps, [&](auto& sleep) { return includes(progress, sleep); })) {
     throw Error{cudaErrorNotReady, "not ready"};
   }
   if (is_watchdog() || is_seen(progress)) return;
-  if (++polls[progress] < kPollsUntilReady) throw Error{cudaErrorNotReady, "not ready"};
+  if (later_jobs < kJobsUntilReady && ++polls[progress] < kPollsUntilReady) {
+    throw Error{cudaErrorNotReady, "not ready"};
+  }
   host_sees(progress);
 }
 
@@ -80,7 +86,7 @@ Stream& stream_of(cudaStream_t handle) {
 }
 
 void record(Stream& stream, const Job& job) {
-  ++stream.progress[&stream];
+  ++stream.progress[&stream], ++jobs;
   add_to_capture(stream, job);
 }
 
@@ -148,7 +154,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t handle) {
-  return api([&] { query(progress_for_host(stream_of(handle), "cudaStreamQuery")); });
+  return api([&] { query(progress_for_host(stream_of(handle), "cudaStreamQuery"), 0); });
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event_handle, unsigned flags) {
@@ -180,7 +186,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t handle) {
 cudaError_t cudaEventRecord(cudaEvent_t handle, cudaStream_t stream_handle) {
   return api([&] {
     const Stream& stream = stream_of(stream_handle);
-    event_of(handle) = {stream.progress, stream.capture, !stream.capture.expired()};
+    event_of(handle) = {stream.progress, stream.capture, !stream.capture.expired(), jobs};
   });
 }
 
@@ -194,7 +200,8 @@ cudaError_t cudaEventSynchronize(cudaEvent_t handle) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t handle) {
-  return api([&] { query(progress_for_host(event_of(handle), "cudaEventQuery")); });
+  const Event& event = event_of(handle);
+  return api([&] { query(progress_for_host(event, "cudaEventQuery"), jobs - event.jobs_before); });
 }
 
 // The simulator has no time to give. Trainers and autotuners still need a number to divide by.
