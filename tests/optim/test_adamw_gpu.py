@@ -102,7 +102,7 @@ def test_a_graph_follows_the_gradients_the_skip_and_lr(device, count):
             graph.replay()
         for parameter in parameters:
             parameter.grad.normal_()
-        with one_step(optimizer, factor(parameters), oracle.tolerance(2)):
+        with one_step(optimizer, factor(parameters), oracle.tolerance(2), written=True):
             graph.replay()
 
 
@@ -129,7 +129,7 @@ def test_each_precision_in_a_graph_and_without_a_sync(device):
             graph.replay()
         for parameter, other in zip(parameters, copies):
             other.grad = parameter.grad.normal_().clone()
-        with one_step(optimizer, factor(parameters), oracle.tolerance(2)):
+        with one_step(optimizer, factor(parameters), oracle.tolerance(2), written=True):
             graph.replay()
         eager.step(twin)
     for parameter, other in zip(parameters, copies):  # so a replay draws each step's own bits
@@ -158,7 +158,7 @@ def test_a_state_from_the_cpu_loads_on_the_gpu_whole():
 def test_parameters_on_the_gpu_and_the_cpu():
     parameters = mixed(3, "cuda") + mixed(3, "cpu")
     optimizer = AdamW(parameters)
-    with one_step(optimizer, factor(parameters), oracle.tolerance(2)):
+    with one_step(optimizer, factor(parameters), oracle.tolerance(2), written=True):
         gradnorm.Clipper(parameters, 1.0).step(optimizer)
 
 
