@@ -1,8 +1,8 @@
-"""Clipping followed by AdamW, on its own and in a whole training step. Every step clips."""
+"""Clipping followed by AdamW. Every step clips."""
 
 import gc
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module
@@ -10,15 +10,14 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import utils
 
 import gradnorm
-from gradnorm.cli.transformer import Transformer
 
 from .clipping import Settings
 from .peers import OURS, TORCH
-from .timing import Call, Row, Trial, footprint, plain, race
+from .timing import Call, Row, Trial, footprint, race
 from .workloads import (
     DTYPES,
     MODELS,
@@ -160,7 +159,7 @@ def _race_list(settings: Settings, workload: str, shapes: Shapes, dtype: str) ->
         yield head | row | {"bytes": size, "tensors": len(shapes)}
 
 
-def _race_lists(settings: Settings) -> Iterator[Row]:
+def adamw(settings: Settings) -> Iterator[Row]:
     cases = [(*uniform(200, 4096), dtype) for dtype in ("fp32", MASTERS)]
     if not settings.quick:
         large = {"GPT-2": MODELS["GPT-2"]}
@@ -214,59 +213,3 @@ def groups(settings: Settings) -> Iterator[Row]:
         case = f"clip and AdamW in 465 groups, lr as a {'tensor' if lr_as_tensor else 'number'}"
         for peer, row in race(trials, settings.device, settings.seconds).items():
             yield {"workload": workload, "dtype": "fp32", "case": case, "peer": peer} | row
-
-
-class LoRA(nn.Module):
-    def __init__(self, frozen: Any, rank: int = 16) -> None:
-        super().__init__()
-        self.frozen = frozen
-        self.down = nn.Linear(frozen.in_features, rank, bias=False)
-        self.up = nn.Linear(rank, frozen.out_features, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.frozen(x) + self.up(self.down(x))
-
-
-def _race_training(settings: Settings, lora: bool) -> Iterator[Row]:
-    device = settings.device
-    large = device.type == "cuda" and not settings.quick
-    vocabulary, width, depth, batch = (
-        (50304, 768, 12, (8, 1025)) if large else (4096, 256, 2 if settings.quick else 6, (2, 33))
-    )
-    with device:
-        model, tokens = Transformer(vocabulary, width, depth), torch.randint(vocabulary, batch)
-        name = f"{sum(p.numel() for p in model.parameters()) / 1e6:.0f}M transformer"
-        if lora:
-            for layer in model.requires_grad_(False).layers:
-                layer.linear1, layer.linear2 = LoRA(layer.linear1), LoRA(layer.linear2)
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = gradnorm.optim.AdamW(parameters, LR)
-    fused = torch.optim.AdamW(parameters, LR, fused=True)
-    clipper = partial(gradnorm.Clipper, parameters, MAX_NORM)
-
-    def run(finish: Callable[[], object]) -> None:
-        optimizer.zero_grad()
-        with torch.autocast(device.type, torch.bfloat16, enabled=large):
-            loss = model(tokens)
-        loss.backward()
-        finish()
-
-    endings: dict[str, Call] = {
-        OURS: partial(clipper().step, optimizer),
-        _CLIPPER_ONLY: partial(clipper().step, fused),
-        TORCH: partial(clip_then, fused, parameters),
-    }
-    trials = {peer: plain(partial(run, end)) for peer, end in endings.items()}
-    head = {
-        "workload": f"{name}{' with LoRA' * lora}, {batch[0]} × {batch[1] - 1} tokens",
-        "dtype": "autocast" if large else "fp32",
-        "case": "training step with AdamW",
-    }
-    for peer, row in race(trials, device, 4 * settings.seconds).items():
-        yield head | {"peer": peer} | row
-
-
-def adamw(settings: Settings) -> Iterator[Row]:
-    yield from _race_lists(settings)
-    for lora in (False, True):
-        yield from _race_training(settings, lora)

@@ -19,6 +19,7 @@ Peer = Callable[[Gradients], Any]  # returns the norm, or a Report
 Peers = dict[str, Peer | str]
 LOSS_SCALE = 4.0
 OURS, TORCH, NORM_THEN_IF = "gradnorm", "torch", "torch's norm, then if"
+FLOOR = "forward and backward alone"
 
 
 def _backends(device: torch.device) -> dict[str, str | None]:

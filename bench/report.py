@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .bandwidth import READ
-from .peers import OURS, TORCH
+from .peers import FLOOR, OURS, TORCH
 from .timing import Row
 
 Results = dict[str, Any]
@@ -59,7 +59,7 @@ def summary(results: Results) -> str:
     for key, peers in races(results["rows"]).items():
         ours = peers[OURS]
         others = {n: wall(r) / wall(ours) for n, r in peers.items() if not n.startswith(OURS)}
-        others.pop(READ, None)
+        others = {name: ratio for name, ratio in others.items() if name not in (READ, FLOOR)}
         closest = min(others, key=others.__getitem__, default=None)
         lines.append(
             [

@@ -1,56 +1,129 @@
-"""One whole training step: forward, backward, clip and fused AdamW."""
+"""Whole training steps of real architectures, at sizes where the host is the limit."""
 
+import copy
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.nn import utils
 
 import gradnorm
-from gradnorm.cli.transformer import Transformer
 
 from .clipping import Settings
-from .peers import OURS, TORCH
-from .timing import Row, plain, race
+from .peers import FLOOR, OURS, TORCH
+from .timing import Call, Row, Trial, race
 
-_MAX_NORM = 1e-4  # so that every step clips
+FUSED, COMPILED = "torch, fused", "torch, compiled"
+_LR, _MAX_NORM = 1e-6, 1e-4  # so that every step clips, and the weights stay where they are
+Task = tuple[nn.Module, dict[str, Tensor]]
+
+
+class LoRA(nn.Module):
+    def __init__(self, base: nn.Linear, rank: int = 8) -> None:
+        super().__init__()
+        self.base = base
+        self.down = nn.Linear(base.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, base.out_features, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + self.up(self.down(x))
+
+
+def _sizes(width: int, layers: int) -> dict[str, Any]:
+    heads = {"num_attention_heads": 4, "num_hidden_layers": layers}
+    return heads | {"hidden_size": width, "intermediate_size": 4 * width}
+
+
+def _text(width: int) -> dict[str, Tensor]:
+    tokens = torch.randint(1024, (1, width // 2))
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def vit(width: int) -> Task:
+    from transformers import ViTConfig, ViTForImageClassification
+
+    side = 64 if width < 192 else 224
+    model = ViTForImageClassification(ViTConfig(**_sizes(width, 12), image_size=side))
+    return model, {"pixel_values": torch.randn(2, 3, side, side), "labels": torch.tensor([0, 1])}
+
+
+def lora(width: int) -> Task:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    model = LlamaForCausalLM(LlamaConfig(**_sizes(width, 8), vocab_size=1024)).requires_grad_(False)
+    for module in list(model.model.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, nn.Linear):
+                setattr(module, name, LoRA(child))
+    return model, _text(width)
+
+
+def experts(width: int) -> Task:
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    sizes = _sizes(width, 8) | {"moe_intermediate_size": width, "vocab_size": 1024}
+    config = Qwen3MoeConfig(**sizes, num_experts=8, num_experts_per_tok=2)
+    return Qwen3MoeForCausalLM(config), _text(width)
+
+
+# By name: the model, and whether each tensor has a group and a rate of its own.
+TASKS: dict[str, tuple[Callable[[int], Task], bool]] = {
+    "ViT with layer-wise decay": (vit, True),
+    "LoRA on a Llama": (lora, False),
+    "Qwen3 mixture of experts": (experts, False),
+}
+
+
+def _contender(name: str, task: Task, has_groups: bool) -> Trial:
+    """Return one step of a model of its own. A scheduler runs after it, and is not timed."""
+    model, batch = copy.deepcopy(task[0]), task[1]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups: list[dict[str, Any]] = []
+    for depth, parameters in enumerate([[each] for each in trained] if has_groups else [trained]):
+        rate = _LR * 0.99**depth  # as a number, each new rate would be compiled again
+        groups.append(
+            {"params": parameters, "lr": torch.tensor(rate) if name == COMPILED else rate}
+        )
+    kind: Any = gradnorm.optim.AdamW if name == OURS else torch.optim.AdamW
+    optimizer = kind(groups, **({"fused": True} if name == FUSED else {}))
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+
+    def clip_and_update() -> None:
+        utils.clip_grad_norm_(trained, _MAX_NORM, foreach=True if name != TORCH else None)
+        optimizer.step()
+
+    update: Call = torch.compile(clip_and_update) if name == COMPILED else clip_and_update
+    if name == OURS:
+        update = partial(gradnorm.Clipper(model, _MAX_NORM).step, optimizer, zero_grad=True)
+
+    def step() -> None:
+        model(**batch).loss.backward()
+        if name != FLOOR:
+            update()
+        if name != OURS:
+            for parameter in trained:
+                parameter.grad = None
+
+    @contextmanager
+    def trial() -> Iterator[Call]:
+        yield step
+        if name != FLOOR:
+            scheduler.step()
+
+    return trial
 
 
 def step(settings: Settings) -> Iterator[Row]:
     device = settings.device
-    large = device.type == "cuda" and not settings.quick
-    vocabulary, width, depth, batch = (
-        (50304, 768, 12, (8, 1025)) if large else (4096, 256, 6, (2, 33))
-    )
-    with device:
-        model, tokens = Transformer(vocabulary, width, depth), torch.randint(vocabulary, batch)
-    parameters = list(model.parameters())
-    optimizer = torch.optim.AdamW(parameters, 1e-6, fused=True)
-    clipper = gradnorm.Clipper(model, _MAX_NORM)
-
-    def run(finish: Callable[[], object]) -> None:
-        optimizer.zero_grad()
-        with torch.autocast(device.type, torch.bfloat16, enabled=large):
-            loss = model(tokens)
-        loss.backward()
-        finish()
-
-    endings: dict[str, Callable[[], object]] = {
-        OURS: lambda: (gradnorm.clip_grad_norm_(parameters, _MAX_NORM), optimizer.step()),
-        "gradnorm Clipper": lambda: clipper.step(optimizer),
-        TORCH: lambda: (utils.clip_grad_norm_(parameters, _MAX_NORM), optimizer.step()),
-    }
-    rows = race(
-        {name: plain(partial(run, end)) for name, end in endings.items()},
-        device,
-        4 * settings.seconds,
-    )
-    millions = sum(parameter.numel() for parameter in parameters) / 1e6
-    name = f"{millions:.0f}M transformer, {batch[0]} × {batch[1] - 1} tokens"
-    for peer, row in rows.items():
-        yield {
-            "workload": name,
-            "dtype": "autocast" if large else "fp32",
-            "case": "training step",
-            "peer": peer,
-        } | row
+    width = 384 if device.type == "cuda" else 64
+    names = [OURS, TORCH, FUSED, FLOOR] + [COMPILED] * (not settings.quick)
+    for workload, (build, has_groups) in TASKS.items():
+        head = {"workload": f"{workload}, width {width}", "dtype": "fp32", "case": "training step"}
+        with device:
+            task = build(width)
+            trials = {name: _contender(name, task, has_groups) for name in names}
+        for peer, row in race(trials, device, 8 * settings.seconds, warm_up=3).items():
+            yield head | {"peer": peer} | row

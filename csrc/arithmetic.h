@@ -9,7 +9,7 @@ namespace gradnorm {
 
 // Where measure writes. All pointers are on the tensors' device.
 struct Norms {
-  double* total;
+  double* total;        // null to stop at the shares, which only CUDA takes
   double* shares;       // each chunk's share of the total
   double* chunk_norms;  // each chunk's norm, counted or not; only with per_tensor
   Row* rows;            // room for a copy of the table; only with per_tensor

@@ -64,7 +64,8 @@ struct DecideArguments {
   Scalar limit;
   int64_t limit_stride;
   const double* coefficients;  // null, or negative, for min(limit / (norm + 1e-6), 1)
-  const bool* skip;
+  const bool* skips;           // any of them skips the step
+  int64_t skip_count;
   const uint8_t* next_state;
   const double* caps;  // the thresholds that the user has given to the policy
   int64_t cap_count;
@@ -175,7 +176,8 @@ GRADNORM_DEVICE void conclude(const DecideArguments& in, const DecideTables& tab
   }
   invalid = threads.sum(invalid), heavy = threads.sum(heavy);
   least_limit = -threads.max(-least_limit), least_coefficient = -threads.max(-least_coefficient);
-  const bool skipped = nonfinite || invalid != 0 || (in.skip && *in.skip);
+  bool skipped = nonfinite || invalid != 0;
+  for (int64_t at = 0; at < in.skip_count; ++at) skipped |= in.skips[at];
 
   // A skipped spike is clipped like any step. NaN and inf get the factor 1, which writes nothing.
   const bool poisons = nonfinite && tables.on_nonfinite == OnNonfinite::poison;

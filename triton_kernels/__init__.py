@@ -6,6 +6,8 @@ from .fingerprint import fingerprint_kernel
 from .follow import follow_kernel
 from .join import JOIN_OPTIONS, pack_kernel, unpack_kernel
 from .measure import finish_kernel, measure_kernel, order_of
+from .restore import restore_kernel
+from .rules import rules_kernel
 from .statistics import statistics_kernel
 from .table import OPTIONS
 from .update import ADVANCED_ROWS, ADVANCED_WORDS, advance_kernel, update_kernel
@@ -24,6 +26,8 @@ __all__ = [
     "measure_kernel",
     "order_of",
     "pack_kernel",
+    "restore_kernel",
+    "rules_kernel",
     "statistics_kernel",
     "unpack_kernel",
     "update_kernel",

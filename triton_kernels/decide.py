@@ -202,7 +202,8 @@ def decide_kernel(
     limit_bits: tl.int64,
     limit_stride: tl.int64,
     given: tl.int64,
-    skip: tl.int64,
+    skips: tl.int64,
+    skip_count: tl.int64,
     next_state: tl.int64,
     caps: tl.int64,
     cap_count: tl.int64,
@@ -241,7 +242,9 @@ def decide_kernel(
             least_coefficient = tl.where(
                 inside & (found < least_coefficient), found, least_coefficient
             )
-        asked = tl.load(at(skip, tl.uint8), skip != 0, 0) != 0
+        asked = skip_count < 0
+        for each in range(0, skip_count):
+            asked |= tl.load(at(skips, tl.uint8) + each) != 0
         is_valid = tl.sum(invalid) == 0
         skipped = (finite == 0) | (is_valid == 0) | asked
         poisons = (finite == 0) & (tl.load(tables + ON_NONFINITE) == POISON)

@@ -1,5 +1,9 @@
-// Join and decide on the CPU, and the constants that Python and Triton share with them.
+// Join, decide and restore on the CPU, and the constants that Python and Triton share with them.
+#include <cstring>
+
 #include "../bind_decide.h"
+#include "../restore.h"
+#include "../rules.h"
 
 namespace gradnorm::cpu {
 
@@ -9,6 +13,18 @@ void bind_decide(pybind11::module_& module) {
       module, "unpack", +[](const UnpackArguments& in, int) { unpack(in, OneThread{}); });
   bind_struct_kernel(
       module, "decide", +[](const DecideArguments& in, int) { decide(in, OneThread{}); });
+  bind_struct_kernel(
+      module, "rules", +[](const RulesArguments& in, int) {
+        for (int64_t row = 0; row < in.count; ++row) rules(in, row, OneThread{});
+      });
+  bind_struct_kernel(
+      module, "restore", +[](const RestoreArguments& in, int) {
+        const bool restores = in.skipped && *in.skipped;
+        for (int64_t at = 0; at < in.count; ++at) {
+          const auto [live, saved, bytes] = in.spans[at];
+          memcpy(restores ? live : saved, restores ? saved : live, bytes);
+        }
+      });
   module.def("read_header", [](uintptr_t address) {
     const auto* header = reinterpret_cast<const double*>(address);
     return pybind11::make_tuple(int(status_of(header)), header[kFailed], header[kHasFp64] != 0,

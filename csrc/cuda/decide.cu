@@ -1,4 +1,4 @@
-// Stages 3 and 4, join and decide: the code of ../join.h and ../decide.h, run by one block.
+// Stages 3 and 4, join and decide: the code of ../join.h, ../decide.h and ../rules.h, by a block.
 #include "decide.h"
 #include "reduce.cuh"
 
@@ -28,6 +28,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   gradnorm::decide(in, OneBlock{});
 }
 
+__global__ void __launch_bounds__(kThreads, 1)
+    rules_kernel(const __grid_constant__ RulesArguments in) {
+  gradnorm::rules(in, blockIdx.x, OneBlock{});
+}
+
 }  // namespace
 
 void pack(const PackArguments& in, cudaStream_t stream) { launch(pack_kernel, 1, stream, in); }
@@ -38,6 +43,10 @@ void unpack(const UnpackArguments& in, cudaStream_t stream) {
 
 void decide(const DecideArguments& in, cudaStream_t stream) {
   launch(decide_kernel, 1, stream, in);
+}
+
+void rules(const RulesArguments& in, cudaStream_t stream) {
+  launch(rules_kernel, in.count, stream, in);
 }
 
 }  // namespace gradnorm::cuda

@@ -88,7 +88,7 @@ void finish_norms(Rows table, double p, Norms out, cudaStream_t stream) {
 
 void measure(Rows table, double p, Norms out, cudaStream_t stream) {
   launch_table(measure_kernel<kSmallBatch>, measure_kernel<kLargeBatch>, table, stream, p, out);
-  finish_norms(table, p, out, stream);
+  if (out.total) finish_norms(table, p, out, stream);
 }
 
 }  // namespace gradnorm::cuda

@@ -76,13 +76,18 @@ class Kernels(Protocol):
     def measure(self, table: Table, p: float, out: Norms) -> None:
         """Read the table once, and fill `out`."""
 
+    def measure_chunks(self, table: Table, p: float, out: Tensor) -> None:
+        """Fill the start of `out` with values whose norm is the table's, in one launch."""
+
     def statistics(self, table: Table, p: float, out: Norms, tallies: Tensor) -> None:
         """Measure, and also fill each row's slot of `tallies`: zeroed int64, 4 to a slot."""
 
     def apply(self, table: Table, write: Write) -> None: ...
 
-    def launch(self, name: str, arguments: tuple[Any, ...], device: torch.device) -> None:
-        """Run "pack", "unpack" or "decide", which take a struct of structs.py and no table."""
+    def launch(
+        self, name: str, arguments: tuple[Any, ...], device: torch.device, blocks: int = 1
+    ) -> None:
+        """Run a kernel that takes a struct and no table, such as "decide", in so many blocks."""
 
     def clip(self, table: OneTable, p: float, limit: Tensor | float | None) -> Tensor:
         """Measure and, with a limit, apply, with one set-up for both. Return the rounded norm."""

@@ -87,13 +87,18 @@ class CpuKernels(_Native):
         addresses = total.data_ptr(), address(per_tensor), address(rounded)
         self.module.measure(table, p, addresses, torch.get_num_threads())
 
+    def measure_chunks(self, table: Table, p: float, out: Tensor) -> None:
+        self.measure(table, p, Norms(out))
+
     def clip(self, table: OneTable, p: float, limit: Tensor | float | None) -> Tensor:
         norm = torch.empty_like(template(CPU, torch.float64 if table.has_fp64 else torch.float32))
         bound = None if limit is None else scalar(limit)
         clip_on_cpu(table, p, norm.data_ptr(), bound, torch.get_num_threads())
         return norm
 
-    def launch(self, name: str, arguments: tuple[Any, ...], device: torch.device) -> None:
+    def launch(
+        self, name: str, arguments: tuple[Any, ...], device: torch.device, blocks: int = 1
+    ) -> None:
         getattr(self.module, name)(arguments, 0)
 
 
@@ -103,7 +108,7 @@ def _on_its_device(method: Callable[..., Any]) -> Any:
     torch's guard does so, since cudaSetDevice would leave a context on the device it returns to.
     """
 
-    def guarded(self: _Native, table: Table, *arguments: Any) -> Any:
+    def guarded(self: Any, table: Table, *arguments: Any) -> Any:
         with torch.cuda.device(table.index):
             return method(self, table, *arguments)
 
@@ -119,10 +124,16 @@ class CudaKernels(_Native):
     def context(self, table: Table | UpdateTable) -> int:
         return table.stream()
 
-    def launch(self, name: str, arguments: tuple[Any, ...], device: torch.device) -> None:
+    def launch(
+        self, name: str, arguments: tuple[Any, ...], device: torch.device, blocks: int = 1
+    ) -> None:
         index = -1 if device.index is None else device.index
         with torch.cuda.device(index):
             getattr(self.module, name)(arguments, current_stream(index))
+
+    @_on_its_device
+    def measure_chunks(self, table: Table, p: float, out: Tensor) -> None:
+        self.module.measure_chunks(table.rows(), p, out.data_ptr(), table.stream())
 
     measure = _on_its_device(_Native.measure)
     statistics = _on_its_device(_Native.statistics)

@@ -117,7 +117,8 @@ class Rule(NamedTuple):
     limit: Scalar = ONE
     limit_stride: int = 0
     coefficients: int = 0
-    skip: int = 0
+    skips: int = 0
+    skip_count: int = 0
     next_state: int = 0
     caps: int = 0
     cap_count: int = 0

@@ -70,6 +70,13 @@ class TritonKernels:
         with torch.cuda.device(table.index):
             self._measure(_upload(table), table, p, out)
 
+    def measure_chunks(self, table: Table, p: float, out: Tensor) -> None:
+        arguments = len(table), table.chunks, _bits(p), out, None, self.module.order_of(p)
+        with torch.cuda.device(table.index):
+            self.module.measure_kernel[_grid(table)](
+                _upload(table), *arguments, **self.module.OPTIONS
+            )
+
     def statistics(self, table: Table, p: float, out: Norms, tallies: Tensor) -> None:
         with torch.cuda.device(table.index):
             self._measure(_upload(table), table, p, out, tallies=tallies)
@@ -124,10 +131,12 @@ class TritonKernels:
                     rows, count, end, advanced, dtype, precision, **module.OPTIONS
                 )
 
-    def launch(self, name: str, arguments: tuple[Any, ...], device: torch.device) -> None:
+    def launch(
+        self, name: str, arguments: tuple[Any, ...], device: torch.device, blocks: int = 1
+    ) -> None:
         with torch.cuda.device(-1 if device.index is None else device.index):
             kernel = getattr(self.module, f"{name}_kernel")
-            kernel[(1,)](*words(arguments), **self.module.JOIN_OPTIONS)
+            kernel[(blocks,)](*words(arguments), **self.module.JOIN_OPTIONS)
 
     def _measure(
         self, rows: Tensor, table: Table, p: float, out: Norms, tallies: Tensor | None = None

@@ -24,7 +24,10 @@ Comparisons = dict["dist.ProcessGroup", Comparison]
 def plan(tensors: Named, group: Group, *, owners: Named, sharding: Sharding) -> TensorsByGroup:
     """`owners` has the parameter that each tensor belongs to, whose layout it shares."""
     if sharding.unplaced:
-        raise ValueError("only FSDP1's wrapper knows who holds copies of these; pass that module")
+        raise ValueError(
+            "only FSDP1's wrapper knows who holds copies of these. Pass that module, or for an "
+            "optimizer use SanityChecks(model, optimizer)"
+        )
     flat = {name for name in tensors if is_flattened(owners.get(name))}
     rest = {name: tensor for name, tensor in tensors.items() if name not in flat}
     # A missing tensor has its parameter's layout, so that its rank still joins every group.

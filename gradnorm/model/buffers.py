@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from ..delayed import DelayedCopy
 from ..stages.fingerprint import fingerprints
-from ..tensors import is_capturing, is_freed, is_readable, move, unwrapped
-from ..torch_private import buffer_dict_of, foreach_copy, unsaved_buffers_of, version_of
+from ..stages.restore import Restorer
+from ..tensors import is_capturing, is_freed, is_readable, unwrapped
+from ..torch_private import buffer_dict_of, unsaved_buffers_of, version_of
 from .forwards import WeakHook
 
 _TRIAL_STEPS = 4  # a buffer is saved until its values have stayed the same for so long
@@ -59,18 +60,19 @@ class _Buffer:
         is_same = tensor is self.tensor
         if is_same and self.stamp and self.stamp == (version_of(tensor), tensor.data_ptr()):
             return False
-        had_values, self.tensor, self.stamp, self.memory = bool(self.stamp), tensor, None, None
-        if _has_values(tensor):
-            self.stamp, self.memory = (version_of(tensor), tensor.data_ptr()), _memory_of(tensor)
+        old, self.tensor = self.stamp, tensor
+        self.stamp = (version_of(tensor), tensor.data_ptr()) if _has_values(tensor) else None
         self.is_replaced |= not is_same
         layout = self.stamp and (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+        if not (old and layout == self.layout and old[1] == self.stamp[1]):
+            self.memory = _memory_of(tensor) if self.stamp else None
         if layout != self.layout:  # a cache that has grown has no earlier values that would fit
             self.layout, self.earlier = layout, None
         # Running statistics are not worth a trial, and may be written only later or seldom.
         if self.stamp and self.is_persistent and tensor.ndim < 2:
             self.is_written |= len(self.memory) <= _LONGEST_STATISTIC * tensor.itemsize
         self.trial, self.fingerprint = _TRIAL_STEPS, None
-        return had_values or bool(self.stamp)
+        return bool(old or self.stamp)
 
     def host_state(self) -> list[Any]:
         """Return what its module keeps on the host, which a skip on the device cannot undo."""
@@ -100,12 +102,15 @@ class Buffers:
 
     Attributes:
         all: one record for each.
-        saved: by device, the bytes of all that forward may write, and whose they are.
+        saved: those that forward may write.
     """
 
     def __init__(self) -> None:
         self.all: list[_Buffer] = []
-        self.saved: list[tuple[Tensor, list[_Buffer]]] = []
+        self.saved: list[_Buffer] = []
+        self._caches: list[_Buffer] = []  # of those, the ones that are in no checkpoint
+        self._restorers: list[Restorer] = []
+        self._addresses: list[int] | None = None  # that the restorers were made for
         self._of_module: dict[int, list[_Buffer]] = {}
         self._in_graphs: list[Any] = []  # kept alive, since replays use them
         self._has_seen_forward = self._is_unpickled = False
@@ -165,39 +170,25 @@ class Buffers:
             self._note_written(changed)
         self._has_seen_forward = self._is_unpickled = False
         self._steps += 1
-        # A cache is in no checkpoint, and its module notes on the host what it was built for.
-        caches = [each for _, own in self.saved for each in own if not each.is_persistent]
-        self._save([each for each in caches if each.attributes != each.host_state()])
-        if is_capturing():
-            self._in_graphs.append(self.saved)
-        else:
+        # The module of a cache notes on the host what it was built for.
+        self._save([each for each in self._caches if each.attributes != each.host_state()])
+        if not is_capturing():
             self._probe()
-        if not is_readable(skipped) or skipped:
-            for flat, own in self.saved:
-                self._restore_if(skipped, flat, own)
-        else:
-            self._save_all()
-
-    def _restore_if(self, skipped: Tensor, flat: Tensor, own: list[_Buffer]) -> None:
-        for each in own:
-            if each.is_replaced and buffer_dict_of(each.module)[each.key] is each.tensor:
+        for each in [each for each in self.saved if each.is_replaced]:
+            may_restore = not is_readable(skipped) or skipped
+            if may_restore and buffer_dict_of(each.module)[each.key] is each.tensor:
                 # The new tensor may be the user's too, as after `self.last_input = x`.
                 with torch.inference_mode(False):
                     buffer_dict_of(each.module)[each.key] = each.tensor.detach().clone()
                 each.has_changed()
-            each.is_replaced = False
-        memories = [each.memory for each in own]
-        if not is_readable(skipped):
-            torch.where(move(skipped, flat.device), flat, torch.cat(memories), out=flat)
-        foreach_copy(memories, [each.earlier for each in own])
+        self._save_all(unless=skipped)
 
     def earlier_values(self) -> dict[str, Tensor]:
         """Return by name the bytes that a skip would leave, if its forward pass came next."""
         self._changed(self.all)
         return {
             each.name: (each.earlier if self._has_seen_forward else each.memory).clone()
-            for _, own in self.saved
-            for each in own
+            for each in self.saved
         }
 
     def go_back_to(self, values: dict[str, Tensor]) -> None:
@@ -229,32 +220,38 @@ class Buffers:
                 each.earlier.copy_(each.memory)
                 each.is_replaced, each.attributes = False, each.is_persistent or each.host_state()
 
-    def _save_all(self) -> None:
-        for flat, own in self.saved:
-            torch.cat([each.memory for each in own], out=flat)
-            for each in own:
-                each.is_replaced, each.attributes = False, each.is_persistent or each.host_state()
+    def _save_all(self, unless: Tensor | None = None) -> None:
+        """Save them, or restore them if `unless` is true."""
+        addresses = [each.stamp[1] for each in self.saved]
+        if addresses != self._addresses:
+            by_device = defaultdict(list)
+            for each in self.saved:
+                by_device[each.memory.device].append((each.memory, each.earlier))
+            self._restorers = [Restorer(*zip(*pairs)) for pairs in by_device.values()]
+            self._addresses = None if is_capturing() else addresses  # only a replay fills them
+        if is_capturing():
+            self._in_graphs.append(self._restorers)
+        for restorer in self._restorers:
+            restorer.run(unless)
+        for each in self.saved:
+            each.is_replaced = False
+        for each in self._caches:
+            each.attributes = each.host_state()
 
     def _arrange(self) -> None:
-        """Put the earlier values of each device side by side, where one copy reaches them all."""
+        """Give earlier values to the buffers that need them, and to no others."""
         if is_capturing():
             raise RuntimeError("the model's buffers have changed; take a step before capturing")
-        by_device, saved = defaultdict(list), []
         for each in self.all:
-            if each.stamp and (each.is_written or each.trial):
-                by_device[each.memory.device].append(each)
-            else:
+            if not (each.stamp and (each.is_written or each.trial)):
                 each.earlier = None
-        for own in by_device.values():
-            new = [each for each in own if each.earlier is None]
-            with torch.inference_mode(False):
-                flat = torch.cat([b.memory if b.earlier is None else b.earlier for b in own])
-                for each, part in zip(own, flat.split([len(each.memory) for each in own])):
-                    each.earlier = part
-            for each in new:
+            elif each.earlier is None:
+                with torch.inference_mode(False):
+                    each.earlier = each.memory.clone()
                 each.is_replaced, each.attributes = False, each.is_persistent or each.host_state()
-            saved.append((flat, own))
-        self.saved = saved
+        self.saved = [each for each in self.all if each.earlier is not None]
+        self._caches = [each for each in self.saved if not each.is_persistent]
+        self._addresses, self._restorers = None, []
 
     def _probe(self) -> None:
         """Tell constants from buffers that are written through `.data`, by their fingerprints.

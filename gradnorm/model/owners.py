@@ -7,12 +7,15 @@ the generator that `model.parameters()` returns.
 import inspect
 import sys
 from collections.abc import Container, Iterable, Iterator
+from itertools import compress
 from typing import Any
 
 from torch import Tensor, nn
 
+from .. import _C
 from ..arguments import module_read_by
 from ..master.grads import model_weights
+from ..tensors import presence
 from .forwards import compiled_modules
 
 
@@ -100,7 +103,8 @@ class Owners:
 
     def give_up_on_used(self) -> None:
         """A parameter that got a gradient from passes that were all seen is in no module."""
-        self._settled |= {key for key, p in self.missing.items() if p.grad is not None}
+        has_gradient = presence(_C.gradients_of(tuple(self.missing.values())))
+        self._settled.update(compress(self.missing, has_gradient))
         self.missing = {key: p for key, p in self.missing.items() if key not in self._settled}
 
     def follow(

@@ -22,7 +22,7 @@ class _Batch(NamedTuple):
     keys: dict[str, str]  # from each key of the policy's own state to that of the whole state
 
 
-def _state_key(label: str, key: str) -> str:
+def state_key(label: str, key: str) -> str:
     return f"{label}/{key.replace('/', '%2F')}"
 
 
@@ -97,7 +97,7 @@ class Grouped(Policy):
         for groups in alike.values():
             label, members = self.labels[groups[0]], self.members[groups[0]]
             policy = self.policies[label]
-            keys = {key: _state_key(label, key) for key in policy.initial_state(len(members))}
+            keys = {key: state_key(label, key) for key in policy.initial_state(len(members))}
             size = len(members) if policy.per_parameter else len(groups)
             batches.append(_Batch(groups, size, keys))
         return batches
@@ -126,7 +126,7 @@ class Grouped(Policy):
         for group, (label, policy) in enumerate(self.policies.items()):
             members = [names[at] for at in self.members[group]]
             for key, field in policy._state_fields(members).items():
-                fields[_state_key(label, key)] = field._replace(
+                fields[state_key(label, key)] = field._replace(
                     owner=f"{field.owner} of {label!r}", group=label, stack=keys_of[group][key]
                 )
         return fields

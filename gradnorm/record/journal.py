@@ -1,12 +1,12 @@
 """What the history holds besides the gradients' norms: losses, rates, weights' norms and passes.
 
-An ordinary step only stores a number on the host. Whatever is a tensor goes into a ring on the
-device, at the row of the device's own count of steps, so that a CUDA graph fills it too.
+An eager step keeps its figures on the host, as numbers or as small tensors. A CUDA graph and the
+passes write to a ring on the device, at the row of the device's own count of steps.
 """
 
 import math
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import islice
 from numbers import Real
@@ -21,7 +21,7 @@ from ..diagnose.history import History
 from ..stepping.plan import Plan
 from ..stepping.ring import last_rows
 from ..stepping.state import RunState
-from ..tensors import is_capturing, move, unwrapped
+from ..tensors import is_capturing, is_readable, move, unwrapped
 from . import passes
 from .leftover import LeftoverProbe
 from .weights import weight_norms
@@ -40,6 +40,7 @@ class HostEntry(NamedTuple):
     step: int
     labels: dict[int, Any]  # by micro-batch
     number: int | None  # the trainer's
+    figures: dict[int, Tensor | float]  # by column
 
 
 def _kept(label: Any) -> Any:
@@ -47,6 +48,15 @@ def _kept(label: Any) -> Any:
     if isinstance(label, Tensor):
         return unwrapped([label])[0].detach().flatten()[:_LONGEST_LABEL].clone()
     return str(label)[:_LONGEST_LABEL]
+
+
+def _added(earlier: Tensor | float | None, value: Tensor) -> Tensor | float:
+    """Return the sum in float64. On a GPU that takes one launch, and the user keeps `value`."""
+    if is_readable(value):
+        return (0.0 if earlier is None else earlier) + value.item()
+    if isinstance(earlier, Tensor):
+        return earlier + move(value, earlier.device)
+    return value.double() + earlier if earlier else value.to(torch.float64, copy=True)
 
 
 def _text(label: Any) -> str:
@@ -68,6 +78,7 @@ class Journal:
             self._pending = torch.zeros(len(_COLUMNS), dtype=torch.float64, device=device)
         self._has_pending = self._is_in_graph = self._has_captured_step = False
         self._labels: dict[int, Any] = {}
+        self._figures: dict[int, Any] = {}
         self._notes = 0
         self.sees_backward = False  # whether hooks on the parameters are known to run
         self._probe = LeftoverProbe()
@@ -94,6 +105,16 @@ class Journal:
                 self._rows, self._pending = move(self._rows, device), move(self._pending, device)
 
     def _add(self, column: int, value: Tensor | float, *, counted_in: int | None = None) -> None:
+        if not self._is_in_graph:
+            figures = self._figures
+            if isinstance(value, Tensor):
+                value = _added(figures.get(column), value)
+            else:
+                value = figures.get(column, 0.0) + value
+            figures[column] = value
+            if counted_in is not None:
+                figures[counted_in] = figures.get(counted_in, 0.0) + 1
+            return
         if isinstance(value, Tensor):
             self._follow(value.device)
             value = move(value.detach().reshape(()), self._pending.device)
@@ -105,12 +126,15 @@ class Journal:
     def note(self, loss: Tensor | float | None, label: Any) -> None:
         index = self.passes.meter.host_count if self.passes else self._notes
         if isinstance(loss, Tensor):
-            loss = unwrapped([loss])[0].detach().mean(dtype=torch.float64)
+            loss = (loss if type(loss) is Tensor else unwrapped([loss])[0]).detach()
+            loss = loss.mean(dtype=torch.float64) if loss.ndim else loss
+            self._follow(loss.device)
         elif loss is not None:
-            loss = self._pending.new_full((), loss)
+            loss = float(loss)
         self._is_in_graph |= is_capturing()
         if loss is not None and self.passes:
-            self.passes.meter.note(loss)
+            is_number = isinstance(loss, float)
+            self.passes.meter.note(self._pending.new_full((), loss) if is_number else loss.double())  # type: ignore[arg-type,union-attr]
         if loss is not None:
             self._add(_LOSS_SUM, loss, counted_in=_LOSSES)
         if label is not None and not self._is_in_graph and index < passes.MOST_PASSES:
@@ -123,19 +147,20 @@ class Journal:
             self._pending.zero_()
             if self.passes:
                 self.passes.clear()
-        self._labels, self._notes, self._probe.norm = {}, 0, None
+        self._labels, self._figures, self._notes, self._probe.norm = {}, {}, 0, None
 
     def record(self, plan: Plan, joined: passes.Passes | None) -> None:
         """File the step that has just been counted."""
         state, probe = self._state, self._probe
         step, rate = state.steps - 1, None
+        if not state.counters_on_host and is_capturing():
+            # From now on the host's count of steps is not the device's.
+            self._is_in_graph = self._has_captured_step = True
         if plan.pairing:
             rate = self._largest_rate(plan.pairing.optimizers)
             if plan.scaling and plan.loss_scale is None:
                 self._add(_SCALE, plan.scaling.whole_scale)
-        if not state.counters_on_host and (self._has_captured_step or is_capturing()):
-            # From now on the host's count of steps is not the device's.
-            self._is_in_graph = self._has_captured_step = True
+        if self._has_captured_step:
             if rate is not None:
                 self._add(_RATE, rate, counted_in=_HAS_RATE)
         else:
@@ -147,30 +172,40 @@ class Journal:
             if probe.norm is not None:
                 self._add(_LEFTOVER, probe.norm, counted_in=_LOOKED)
                 probe.norm = None
-            if self._notes:
-                self._entries.append(HostEntry(step, self._labels, None))
-                self._labels, self._notes = {}, 0
+            if self._notes or self._figures:
+                self._file(HostEntry(step, self._labels, None, self._figures))
+                self._labels, self._figures, self._notes = {}, {}, 0
         if self._has_pending or joined or self._is_in_graph:
             self._write_row(joined)
 
+    def _file(self, entry: HostEntry) -> None:
+        """Add to the latest entry if it is of the same step, as after each call of a closure."""
+        if self._entries and self._entries[-1].step == entry.step:
+            old = self._entries.pop()
+            entry = entry._replace(
+                labels=old.labels | entry.labels, figures=old.figures | entry.figures
+            )
+        self._entries.append(entry)
+
     def _largest_rate(self, optimizers: list[Any]) -> float | None:
-        """Return it if it is a number. If any rate is a tensor, it goes to the device."""
-        largest: Any = None
-        tensors: tuple[Tensor, ...] = ()
-        for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                rate = group.get("lr")
-                if type(rate) is float or isinstance(rate, Real):
-                    largest = rate if largest is None or rate > largest else largest
-                elif isinstance(rate, Tensor) and rate.numel() == 1:
-                    tensors += (rate,)
-        if not tensors:
-            return largest
-        for tensor in tensors:
-            self._follow(tensor.device)
-        rates = torch.stack([move(each.reshape(()), self._pending.device) for each in tensors])
-        self._add(_RATE, rates.max().clamp(min=largest or 0), counted_in=_HAS_RATE)
-        return None
+        """Return the largest that the host can read. Rates on a GPU become one of the figures."""
+        rates = [group.get("lr") for each in optimizers for group in each.param_groups]
+        if {*map(type, rates)} == {float}:
+            return max(rates)
+        numbers: list[Any] = [rate for rate in rates if isinstance(rate, Real)]
+        tensors = [rate for rate in rates if isinstance(rate, Tensor) and rate.numel() == 1]
+        numbers += [rate.item() for rate in tensors if rate.is_cpu]
+        if tensors := [rate for rate in tensors if not rate.is_cpu]:
+            device = tensors[0].device
+            if any(rate.ndim or rate.device != device for rate in tensors):
+                tensors = [move(rate.reshape(()), device) for rate in tensors]
+            stacked = torch.stack(tensors).detach()
+            if self._is_in_graph:
+                largest = stacked.max().clamp(min=max(numbers, default=0))
+                self._add(_RATE, largest, counted_in=_HAS_RATE)
+                return None
+            self._figures |= {_RATE: stacked, _HAS_RATE: 1.0}
+        return max(numbers, default=None)
 
     def sample_weights(self, plan: Plan) -> None:
         """Measure the weights that have made this step's gradients."""
@@ -194,9 +229,7 @@ class Journal:
 
     def renumber_latest(self, number: int) -> None:
         """Give the step that has just been taken a trainer's number."""
-        step, entries = self._state.steps - 1, self._entries
-        labels = entries.pop().labels if entries and entries[-1].step == step else {}
-        entries.append(HostEntry(step, labels, number))
+        self._file(HostEntry(self._state.steps - 1, {}, number, {}))
 
     def snapshot(self, length: int) -> tuple[list[Tensor], Callable[..., History]]:
         """Return the tensors that hold the last steps, without waiting for them.
@@ -209,14 +242,17 @@ class Journal:
         weights = list(islice(reversed(self._weights), length // WEIGHTS_PERIOD + 1))[::-1]
         labels = {(e.step, at): label for e in entries for at, label in e.labels.items()}
         keys = [key for key, label in labels.items() if isinstance(label, Tensor)]
+        held, add_figures = _figures_of(entries)
         tensors = [
             last_rows(self._rows, move(self._state.counters[_STEPS], self._rows.device), length),
             *(norms for *_, norms in weights),
             *(labels[key] for key in keys),
+            *held,
         ]
 
         def complete(history: History, rows: Tensor, *rest: Tensor) -> History:
             steps = history.steps.tolist()
+            rows = add_figures(rows, rest[len(weights) + len(keys) :], end - length)
             first = steps[0] if steps else end
             texts = labels | dict(zip(keys, rest[len(weights) :]))
             samples = {
@@ -242,18 +278,49 @@ class Journal:
         return tensors, complete
 
     def to_pickle(self) -> dict[str, Any]:
+        held, add_figures = _figures_of(self._entries)
         return {
-            "rows": self._rows.cpu().clone(),
+            "rows": add_figures(self._rows.cpu(), held, self._state.steps - self._length),
             "rates": list(self._rates),
-            "entries": [tuple(entry) for entry in self._entries],
+            "entries": [entry[:3] for entry in self._entries],
             "weights": list(self._weights),
         }
 
     def from_pickle(self, pickled: dict[str, Any]) -> None:
         self._rows.copy_(pickled["rows"])
         self._rates = list(pickled["rates"])
-        self._entries.extend(HostEntry(*entry) for entry in pickled["entries"])
+        self._entries.extend(
+            HostEntry(step, labels, number, {}) for step, labels, number in pickled["entries"]
+        )
         self._weights.extend(pickled["weights"])
+
+
+def _figures_of(entries: Iterable[HostEntry]) -> tuple[list[Tensor], Callable[..., Tensor]]:
+    """Return the entries' tensors in few pieces, and what adds all figures to a copy of a ring."""
+    figures: list[Any] = [
+        (e.step, column, value) for e in entries for column, value in e.figures.items()
+    ]
+    alike = defaultdict(list)
+    for at, (*_, value) in enumerate(figures):
+        if isinstance(value, Tensor):
+            alike[value.device, value.dtype, value.shape].append(at)
+    held = [torch.stack([figures[at][2] for at in each]) for each in alike.values()]
+
+    def add_figures(rows: Tensor, copies: Sequence[Tensor], first_step: int) -> Tensor:
+        values = [value for *_, value in figures]
+        for each, copy in zip(alike.values(), copies):
+            for at, value in zip(each, copy.view(len(each), -1).amax(1).tolist()):
+                values[at] = value  # of several rates, the largest
+        table = rows[:, : len(_COLUMNS)].view(torch.float64).tolist()
+        for (step, column, _), value in zip(figures, values):
+            if step >= first_step:
+                if (row := table[step % len(table)])[_STEPS_TAKEN] != step + 1:
+                    row[:] = [step + 1.0] + [0.0] * (len(_COLUMNS) - 1)
+                row[column] += value
+        added = rows.new_tensor(table, dtype=torch.float64).view(torch.int64)
+        return torch.cat([added, rows[:, len(_COLUMNS) :]], 1)
+
+    return held, add_figures
 
 
 def _from_rows(history: History, rows: Tensor, rates: list[float | None]) -> dict[str, Any]:
@@ -264,7 +331,7 @@ def _from_rows(history: History, rows: Tensor, rates: list[float | None]) -> dic
     fields = {
         "has_loss": figures[_LOSSES] > 0,
         "loss": (figures[_LOSS_SUM] / figures[_LOSSES]).float(),
-        "rate": figures[_RATE].where(figures[_HAS_RATE] > 0, on_host).float(),
+        "rate": figures[_RATE].where(figures[_HAS_RATE] > 0, math.nan).fmax(on_host).float(),
         "leftover": figures[_LEFTOVER].where(figures[_LOOKED] > 0, math.nan).float(),
         "loss_scale": figures[_SCALE].float().where(figures[_SCALE] > 0, history.loss_scale),
     }

@@ -14,7 +14,8 @@ from torch.utils.hooks import unserializable_hook
 
 from .. import _C, torch_private
 from ..backends import chosen_backend, kernels_for, torch_ops
-from ..backends.base import Norms
+from ..stages.gather import gather
+from ..stages.measure import measure
 from ..tensors import device_of, dtensor_type, is_capturing, move
 
 MOST_PASSES = 1024  # in one step
@@ -65,8 +66,12 @@ class PassMeter:
         repeated: a slot that got two gradients in one pass, whose sum no hook sees.
     """
 
-    def __init__(self, slots: int, p: float, backend: str | None, device: torch.device) -> None:
-        self._slots, self._p, self._backend_name = slots, p, backend
+    def __init__(
+        self, weights: list[Tensor], p: float, backend: str | None, device: torch.device
+    ) -> None:
+        self._p, self._backend_name = p, backend
+        # Room for the norm of each chunk of each gradient, which may be fp32 for a narrower weight.
+        self._chunks = [w.numel() * max(w.itemsize, 4) // _C.CHUNK_BYTES + 1 for w in weights]
         self.host_count, self.has_seen_pass = 0, False
         self.repeated: int | None = None
         self._seen: set[int] = set()
@@ -80,8 +85,8 @@ class PassMeter:
 
     def _move_to(self, device: torch.device) -> None:
         self.figures, self.count = move(self.figures, device), move(self.count, device)
-        self._norms = self.figures.new_zeros(self._slots)
-        self._outputs = [Norms(norm) for norm in self._norms]
+        self._norms = self.figures.new_zeros(sum(self._chunks))
+        self._outputs = self._norms.split(self._chunks)
         self._index = -1 if device.type == "cpu" else device.index
         self._kernels = None
         with suppress(RuntimeError):  # the backend may be meant for the gradients' final device
@@ -89,7 +94,7 @@ class PassMeter:
         if self._kernels and device != device_of(self._index):
             self._kernels = None
         is_native = device.type == "cpu" and self._kernels is kernels_for("cpu", device)
-        self._on_cpu = [norm.data_ptr() for norm in self._norms] if is_native else None
+        self._on_cpu = [each.data_ptr() for each in self._outputs] if is_native else None
 
     def clear(self) -> None:
         self.figures.fill_(torch.nan)
@@ -111,7 +116,7 @@ class PassMeter:
     def hook(self, slot: int) -> Callable[[Tensor], None]:
         """Return a parameter's hook. It keeps no gradient, which autograd would have to copy."""
 
-        def measure(gradient: Tensor | None) -> None:
+        def take(gradient: Tensor | None) -> None:
             if gradient is None or (self._end() is None and not self._begin(gradient.device)):
                 return
             if slot in self._seen:
@@ -122,13 +127,14 @@ class PassMeter:
             ):
                 return
             table = _C.gather_one((gradient,), False, False, self._p, 1)
-            if table is not None and table.index == self._index and self._kernels:
-                self._kernels.measure(table, self._p, self._outputs[slot])
+            fits = table is not None and table.chunks <= self._chunks[slot]
+            if fits and table and table.index == self._index and self._kernels:
+                self._kernels.measure_chunks(table, self._p, self._outputs[slot])
             elif gradient.numel():
                 norm = torch_ops.norm(gradient.detach(), self._p)
-                self._norms[slot] = move(norm, self._norms.device)
+                self._outputs[slot][0] = move(norm, self._norms.device)
 
-        return unserializable_hook(measure)
+        return unserializable_hook(take)
 
     def _begin(self, device: torch.device) -> bool:
         if not _is_accumulating():
@@ -143,7 +149,8 @@ class PassMeter:
     def _finish(self) -> None:
         if is_capturing():
             self._in_graphs += [self.figures, self.count, self._norms]
-        self.figures[0].index_copy_(0, self.count, torch_ops.combine(self._norms, self._p).view(1))
+        total = move(measure(gather([self._norms], "auto"), self._p).total, self.count.device)
+        self.figures[0].index_copy_(0, self.count, total.view(1))
         self.count.add_(1).clamp_(max=MOST_PASSES)
         self._norms.zero_()
         self._seen.clear()

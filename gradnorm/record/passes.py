@@ -77,9 +77,7 @@ class PassRecorder:
     def _attach(self, parameters: Parameters) -> None:
         _refuse_unseen(parameters, self._module)
         settings, weights = parameters.settings, list(parameters.weights_in_model().values())
-        self.meter = PassMeter(
-            len(weights), settings.norm_type, settings.backend, parameters.device
-        )
+        self.meter = PassMeter(weights, settings.norm_type, settings.backend, parameters.device)
         self._hooks = PassHooks(self.meter, weights, self._module)
         self._groups = parameters.pipeline.groups()
         self._rank = dist.get_rank() if dist.is_initialized() else 0

@@ -30,6 +30,7 @@ from ..tensors import (
     upload_words,
 )
 from .gather import Place
+from .rules import RuleKernel
 
 _BOTH = structs.PREPARE | structs.CONCLUDE
 
@@ -126,6 +127,7 @@ class Decider:
         elif groups:
             by_slot = [shape.group_of_name[name] for name in name_of_slot]
             self._each = self._thresholds(1, adaptive=shape.adaptive, index_of_slot=by_slot)
+        self._rules = RuleKernel(place, state, names=names, size=self._each.size)
         self._uploaded_limits: tuple[list[float], Tensor] | None = None
         # The short path measures into these, and the kernel copies them to each step's figures.
         self.own_norms = Norms(self._double.new_empty(()), per_tensor=self._double.new_empty(slots))
@@ -183,13 +185,7 @@ class Decider:
         else:
             prepare = DecideArguments(self._tables, structs.PREPARE, start, scale, norms)
             self.kernels.launch("decide", prepare, self.device)
-            shown = figures[1:] if self._shape.members or self._shape.by_name else None
-            decision = policy.decide(dict(self._state.stacked), figures[0], shown)
-            phases, (thresholds, rule) = structs.CONCLUDE, self._rule_of(decision, figures, held)
-            # A policy that clips to the user's own threshold is not stuck, however hard it clips.
-            if caps := list(dict.fromkeys(thresholds_in(policy))):
-                held.append(stacked := self._stacked(caps))
-                rule = rule._replace(caps=stacked.data_ptr(), cap_count=len(caps))
+            phases, (thresholds, rule) = structs.CONCLUDE, self._run_rule(policy, figures, held)
         values = (self._double if fp64 else self._single).new_empty(1 + 2 * thresholds.size)
         flags = self._bool.new_empty(2)
         report = values.data_ptr(), fp64, flags.data_ptr()
@@ -197,6 +193,22 @@ class Decider:
         arguments = self._tables, phases, start, scale, norms, rule, unscale, report
         outcome = Outcome(figures, values, flags, thresholds is self._one)
         return arguments, outcome, thresholds.write, held
+
+    def _run_rule(
+        self, policy: Policy, figures: Tensor, held: list[object]
+    ) -> tuple[_Thresholds, Rule]:
+        # A policy that clips to the user's own thresholds is not stuck, however hard it clips.
+        built_in = self._rules.prepare(policy)
+        caps = built_in or list(dict.fromkeys(thresholds_in(policy))) or [math.inf]
+        held.append(stacked := self._stacked(caps))
+        if built_in:
+            thresholds = self._each
+            rule = self._rules.run(figures.data_ptr(), self.first_name, stacked, thresholds.address)
+        else:
+            shown = figures[1:] if self._shape.members or self._shape.by_name else None
+            decision = policy.decide(dict(self._state.stacked), figures[0], shown)
+            thresholds, rule = self._rule_of(decision, figures, held)
+        return thresholds, rule._replace(caps=stacked.data_ptr(), cap_count=len(caps))
 
     def conclude(self, proposal: Proposal) -> None:
         """Count the step, move the policy's state on, and fill the outcome and the factors."""
@@ -209,7 +221,7 @@ class Decider:
         return scalar(number)
 
     def _stacked(self, limits: list[Number]) -> Tensor:
-        """Return thresholds as one tensor. Numbers are sent only when they change."""
+        """Return thresholds as one float64 tensor. Numbers are sent only when they change."""
         numbers = [0.0 if isinstance(limit, Tensor) else limit for limit in limits]
         if is_capturing():  # a graph keeps the numbers that it captured, so it gets its own copy
             uploaded = upload_doubles(numbers, self.device)
@@ -220,7 +232,8 @@ class Decider:
         if not any(isinstance(limit, Tensor) for limit in limits):
             return uploaded
         pairs = zip(limits, uploaded)
-        return torch.stack([move(a, self.device) if isinstance(a, Tensor) else b for a, b in pairs])
+        parts = [move(a, self.device) if isinstance(a, Tensor) else b for a, b in pairs]
+        return torch.stack(parts, out=torch.empty_like(uploaded))
 
     def _rule_of(
         self, decision: Decision, figures: Tensor, held: list[object]
@@ -250,6 +263,7 @@ class Decider:
             scalar(limit),
             limit_stride=limit.numel() > 1,
             coefficients=address(coefficients),
-            skip=0 if skip is None else checked(skip, "skip", torch.bool, 1).data_ptr(),
+            skips=0 if skip is None else checked(skip, "skip", torch.bool, 1).data_ptr(),
+            skip_count=skip is not None,
             next_state=address(next_state),
         )

@@ -16,6 +16,7 @@ TYPES = {"rows": "*i64", "count": "i32", "chunks": "i32", "p_bits": "i64", "out"
 TYPES |= {"rounded": "*fp32", "limit": "i64", "tallies": "*i64", "masters": "*i64"}
 TYPES |= {"skipped": "*u8", "writes_back": "i32", "end_chunk": "i32"}
 OF_WORDS = [kernels.pack_kernel, kernels.unpack_kernel, kernels.decide_kernel]
+OF_WORDS += [kernels.rules_kernel, kernels.restore_kernel]
 VARIANTS = [
     *((kernels.measure_kernel, {"ORDER": order}) for order in range(4)),
     (kernels.statistics_kernel, {"ORDER": 2}),

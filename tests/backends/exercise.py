@@ -22,6 +22,7 @@ from gradnorm.stages.fingerprint import fingerprints
 from gradnorm.stages.follow import follow
 from gradnorm.stages.gather import gather, place_on
 from gradnorm.stages.measure import measure
+from gradnorm.stages.restore import Restorer
 from gradnorm.stages.statistics import measure_with_statistics
 from gradnorm.stages.update import Operands, route, update
 
@@ -110,7 +111,9 @@ for precision in "nearest", "stochastic", "fp32_weights", "fp32":
         assert weight is None or torch.equal(weight, parameter.to(weight.dtype))
 # Decide, with more names than a block has threads, and then pack and unpack.
 memory = torch.arange(1.0, 301, device=device)
-groups = gradnorm.policies.PerGroup({"*7": gradnorm.policies.AdaGC()}, gradnorm.policies.ZClip())
+policies = gradnorm.policies
+groups = {"*7": policies.AdaGC(), "*8": policies.AutoClip(50, 300), "*9": policies.ClipMeter()}
+groups = policies.SkipSpikes(policies.PerGroup(groups, policies.ZClip()))
 for policy in (1.0, groups):
     clipper = gradnorm.Clipper(oracle.holding(*memory), policy, history=2)
     for _ in range(3):
@@ -125,4 +128,11 @@ place.kernels.launch("pack", pack, place.device)
 unpack = structs.UnpackArguments(wire, buffer.data_ptr(), norms.data_ptr(), total.data_ptr())
 place.kernels.launch("unpack", unpack, place.device)
 oracle.assert_norm(total, memory[0].item())
+spans = [(placed(*edge), placed(torch.zeros_like(edge[0]))) for edge in edges]
+restorer = Restorer(*([each.view(torch.uint8) for each in side] for side in zip(*spans)))
+restorer.run()
+for live, _ in spans:
+    live.zero_()
+restorer.run(placed(torch.tensor([True]))[0])
+assert all(torch.equal(live.cpu(), host) for (live, _), (host, _) in zip(spans, edges))
 print("exercised")

@@ -44,7 +44,7 @@ def assert_lean(cubin, kernels):
         )
         for width in widths:
             least = 4 // len(widths)
-            if not re.search("finish|advance|pack|decide", name):  # these read few numbers
+            if not re.search("finish|advance|pack|decide|rules", name):  # these read few numbers
                 assert len(re.findall(rf"LDG\.E\S*\.{width}", code)) >= least, name
             if "apply" in name or "update_kernel" in name:
                 assert len(re.findall(rf"STG\.E\S*\.{width}", code)) >= least, name
@@ -54,8 +54,8 @@ def assert_lean(cubin, kernels):
 
 @pytest.mark.nvcc
 def test_cuda(capability, tmp_path):
-    files = {"measure": 3, "statistics": 2, "apply": 2, "fingerprint": 2, "update": 8, "decide": 3}
-    files |= {"follow": 2}
+    files = {"measure": 3, "statistics": 2, "apply": 2, "fingerprint": 2, "update": 8, "decide": 4}
+    files |= {"follow": 2, "restore": 1}
     sass = {}
     for name, kernels in files.items():
         source, cubin = HERE.parents[1] / f"csrc/cuda/{name}.cu", tmp_path / f"{name}.cubin"
@@ -72,7 +72,7 @@ def test_triton(capability, tmp_path):
         [sys.executable, HERE / "compile_triton.py", str(capability), tmp_path],
     )
     cubins = list(tmp_path.glob("*.cubin"))
-    assert len(cubins) == 23
+    assert len(cubins) == 25
     for cubin in cubins:
         _, registers = assert_lean(cubin, 1)
         assert registers <= 64 or not cubin.name.startswith("update_kernel")

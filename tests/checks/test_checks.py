@@ -481,7 +481,8 @@ def test_fsdp1_replicas_are_compared_and_shards_are_not(ranks, strategy, origina
     for _ in range(2):
         loop.step()
     checks.assert_synced(model, None)
-    checks.assert_optimizer_synced(loop.optimizer, None)
+    with pytest.raises(ValueError, match="use SanityChecks"):
+        checks.assert_optimizer_synced(loop.optimizer, None)
     next(p for p in model.parameters() if p.numel()).data.view(-1)[0] += ranks.rank == 3
     for check in (loop.checks.before_backward, lambda: checks.assert_synced(model, None)):
         if strategy == "FULL_SHARD":

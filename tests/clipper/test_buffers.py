@@ -5,6 +5,7 @@ import gc
 import math
 import pickle
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from gradnorm import Clipper, MasterGrads
+from gradnorm import _C, Clipper, MasterGrads
 from gradnorm.policies import SkipSpikes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -182,10 +183,10 @@ def test_a_constant_is_not_saved_until_it_is_written_after_all():
 
     def step(value=1.0):
         model.zero_grad()
-        with Operations() as operations:
+        with mock.patch.object(_C, "restore", wraps=_C.restore) as restore:
             model(torch.full((2, 3), value)).backward()
             clipper.clip_()
-        return [name for name in operations.names if "cat" in name or "copy" in name]
+        return restore.call_count
 
     copies = [step() for _ in range(7)]
     assert copies[0] and not any(copies[4:])

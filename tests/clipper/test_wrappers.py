@@ -6,6 +6,7 @@ import types
 
 import pytest
 import torch
+from spy import kernel_calls
 from torch import nn, optim
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -230,8 +231,9 @@ def test_code_that_is_added_to_a_step_later_sees_no_stale_gradient(intrude, into
 def test_a_scheduler_does_not_make_the_clipper_write():
     run = Run(gradnorm.optim.AdamW, scaled=False)
     optim.lr_scheduler.ConstantLR(run.optimizer)
-    run.clipper.step(run.optimizer)
-    assert run.net.weight.grad.tolist() == [[3, 4]]
+    with kernel_calls() as calls:
+        run.clipper.step(run.optimizer)
+    assert calls == {"measure": 1}
 
 
 @pytest.mark.parametrize("wrap", [lambda optimizer: optimizer, Wrapper])
@@ -248,5 +250,6 @@ def test_an_optimizer_of_the_weights_under_masters_is_refused_first():
     run = Run(scaled=False)
     MasterGrads(run.net.bfloat16())
     with pytest.raises(ValueError, match="has an fp32 master"):
+        with kernel_calls() as calls:
         run.clipper.step(run.optimizer)
-    assert run.net.weight.grad.tolist() == [[3, 4]]
+    assert calls == {"measure": 1}

@@ -219,7 +219,7 @@ def test_the_rank_is_named(ranks, wrapper):
     with collectives() as seen:
         report = clipper.clip_()
     assert report.micro_batch_norms() == close([true_norm(plain, batch) for batch in given])
-    assert ranks.world == 1 or (len(seen), seen[-1][1]) == (1 + (wrapper != "ddp"), 1024)
+    assert ranks.world == 1 or (len(seen), seen[-1][1]) == (2, 1024)
 
     def spoil(step, index):
         return math.nan if (step % 5, index, ranks.rank) == (2, 1, last) else 1
@@ -239,8 +239,7 @@ def test_the_rank_is_named(ranks, wrapper):
 def test_a_refusal_on_one_rank_leaves_none_waiting(ranks, wrapper):
     _, model, clipper = wrapped(ranks, wrapper)
     model(batches()[0]).backward()
-    raises = ranks.rank or wrapper == "replicas"
-    with pytest.raises((ValueError, RuntimeError)) if raises else nullcontext():
+    with pytest.raises((ValueError, RuntimeError)):
         clipper.clip_(loss_scale=-1 if ranks.rank else None)
     assert len(train(model, clipper, range(1)).micro_batch_norms()) == 3
 

@@ -240,7 +240,7 @@ def test_a_drop_in_finds_fsdp1s_ranks_or_asks_for_them(ranks, use_orig_params):
     )
     model(torch.tensor([3.0, 4.0], device=place)).backward()
     if ranks.world > 1:
-        with pytest.raises(ValueError, match=r"model.parameters\\(\\) itself, or `group`"):
+        with pytest.raises(ValueError, match=r"model.parameters\(\) itself, or `group`"):
             clip_grad_norm_(list(model.parameters()), 1)
     assert clip_grad_norm_(model.parameters(), 1) == 5
     assert clip_grad_norm_(model.parameters(), 1).item() == pytest.approx(1)

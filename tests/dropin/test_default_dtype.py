@@ -7,7 +7,7 @@ from oracle import holding
 from gradnorm import Clipper, clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, policies
 
 POLICIES = [
-    0.0,
+    1.0,
     1e-35,
     policies.ClipMeter(),
     policies.ZClip(warmup_steps=3, max_norm=1e6),

@@ -156,7 +156,7 @@ def test_a_step_behind_lightnings_back_raises(with_closure):
 
     module = Manual()
     module.automatic_optimization = False
-    with pytest.raises(RuntimeError, match=r"without calling on_before_optimizer_step.*optimizers"):
+    with pytest.raises(RuntimeError, match=r"without calling its clipping hook.*optimizers"):
         fit(module, ClipperCallback())
     assert module.global_step == 1
     assert with_closure or torch.equal(module.model.norm.bias, module.before)

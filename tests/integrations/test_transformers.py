@@ -54,9 +54,9 @@ def test_same_losses_under_ddp(ranks, tmp_path):
     ours = assert_all_train_alike(tmp_path, ddp_backend="gloo")
     assert isinstance(ours.model_wrapped, torch.nn.parallel.DistributedDataParallel)
     assert_same_everywhere(logged(ours, "grad/norm"))
-    attach(mistaken := trainer(tmp_path, ddp_backend="gloo", max_steps=1), group=dist.group.WORLD)
-    with pytest.warns(UserWarning, match="holds data-parallel replicas"):
-        mistaken.train()
+    attach(grouped := trainer(tmp_path, ddp_backend="gloo", max_steps=1), group=dist.group.WORLD)
+    grouped.train()
+    assert logged(grouped, "grad_norm") == pytest.approx(logged(ours, "grad_norm")[:1])
     dist.barrier()
     leave()  # accelerate's global state should not meet other tests
 

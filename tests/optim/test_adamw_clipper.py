@@ -285,7 +285,7 @@ def test_distilgpt2_reaches_the_same_losses():
             loss.backward()
             seen.append(loss.item())
             if ours:
-                clipper.step(optimizer)
+                clipper.step(optimizer, zero_grad=True)
             else:
                 assert nn.utils.clip_grad_norm_(model.parameters(), 1.0) > 2
                 optimizer.step()
@@ -298,11 +298,9 @@ def test_distilgpt2_reaches_the_same_losses():
 
 
 def test_code_between_the_clip_and_a_trainers_step_sees_clipped_gradients(tmp_path):
-    from lightning_runs import Module, fit
     from transformers import TrainerCallback
     from transformers_runs import trainer
 
-    from gradnorm.integrations.lightning import ClipperCallback
     from gradnorm.integrations.transformers import attach
 
     seen = []
@@ -310,17 +308,11 @@ def test_code_between_the_clip_and_a_trainers_step_sees_clipped_gradients(tmp_pa
     def look(model):
         seen.append(oracle.norm(parameter.grad for parameter in model.parameters()))
 
-    class Looking(Module):
-        def on_before_optimizer_step(self, optimizer):
-            look(self)
-
     class LookingCallback(TrainerCallback):
         def on_pre_optimizer_step(self, *_, model, **__):
             look(model)
 
-    module, made = Looking(), trainer(tmp_path, max_steps=1, max_grad_norm=0.1)
-    module.configure_optimizers = lambda: AdamW(module.parameters())
-    fit(module, ClipperCallback(0.1), max_steps=1)
+    made = trainer(tmp_path, max_steps=1, max_grad_norm=0.1)
     made.optimizer = AdamW(made.model.parameters())
     made.add_callback(LookingCallback())
     attach(made)
@@ -328,7 +320,7 @@ def test_code_between_the_clip_and_a_trainers_step_sees_clipped_gradients(tmp_pa
     oracle.loss_of(model := oracle.net()).backward()
     gradnorm.Clipper(model, 0.1).before_step(AdamW(model.parameters()))
     look(model)
-    assert seen == pytest.approx([0.1] * 3, 1e-5)
+    assert seen == pytest.approx([0.1] * 2, 1e-5)
 
 
 def test_poison_reaches_the_gradients_and_not_the_weights():

@@ -58,7 +58,8 @@ def test_fsdp2_with_a_clipper(ranks):
             bad = step % 2 == 0
             if bad and ranks.rank == ranks.world - 1:
                 model[0].weight.grad.to_local()[0, 0] = math.nan
-            with no_step(optimizer) if bad else one_step(optimizer, factor, oracle.tolerance(2)):
+            stepping = one_step(optimizer, factor, oracle.tolerance(2), written=True)
+            with no_step(optimizer) if bad else stepping:
                 clipper.step(optimizer)
 
 
@@ -86,7 +87,7 @@ def test_a_gradient_that_is_placed_unlike_its_parameter(ranks, clipped):
         parameters[0].grad = DTensor.from_local(addend, mesh, [Partial()])
         parameters[1].grad = distribute_tensor(torch.randn(4, 6), mesh, [Shard(1)])
         factor = oracle.coefficient(oracle.norm([whole(p.grad) for p in parameters]), 0.1)
-        with one_step(optimizer, factor if clipped else 1, oracle.tolerance(2)):
+        with one_step(optimizer, factor if clipped else 1, oracle.tolerance(2), written=clipped):
             gradnorm.Clipper(parameters, 0.1).step(optimizer) if clipped else optimizer.step()
 
 
@@ -377,7 +378,8 @@ def test_bf16_shards_are_clipped_skipped_and_gathered(ranks, precision):
             if bad and ranks.rank == 0:
                 model[0].weight.grad.to_local()[0, 0] = math.nan
             factor = oracle.coefficient(norm, 0.1)
-            with no_step(optimizer) if bad else one_step(optimizer, factor, oracle.tolerance(2)):
+            stepping = one_step(optimizer, factor, oracle.tolerance(2), written=True)
+            with no_step(optimizer) if bad else stepping:
                 clipper.step(optimizer)
     weight, options = model[0].weight, StateDictOptions(full_state_dict=True)
     expected = exact_weight(weight, optimizer.state[weight])

@@ -16,7 +16,8 @@ NEW_DEFAULTS = "restart_after", "init", "precision"  # CHANGELOG.md has each
 
 
 def is_in_the_manual(path):
-    return set(path.split(".")).isdisjoint(NEVER_IN_THE_MANUAL)
+    is_hook = ".ClipperCallback.on_" in path  # which only Lightning calls
+    return set(path.split(".")).isdisjoint(NEVER_IN_THE_MANUAL) and not is_hook
 
 
 def without_new_defaults(arguments):

@@ -1,9 +1,7 @@
 """The join and decide kernels on every backend, and what they save the host."""
 
 import math
-import subprocess
-import sys
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import oracle
 import pytest
@@ -160,11 +158,8 @@ def test_a_fixed_threshold_takes_no_torch_operation(policy):
 
 
 @pytest.mark.parametrize("policy", [ClipMeter(), ZClip(), AutoClip(), AdaGC(), SkipSpikes()])
-def test_a_policy_takes_one_operation_beyond_its_rule(policy):
-    state, norms = policy.initial_state(2), torch.ones(2, dtype=torch.float64)
-    with operations() as own:
-        policy.decide(state, norms[0], norms)
-    assert len(operations_of(policy)) == len(own) + 1
+def test_a_built_in_policy_takes_no_torch_operation(policy):
+    assert operations_of(policy) == []
 
 
 @on(2, nccl=False)
@@ -182,32 +177,7 @@ def test_launches(gpu):
     assert launches.count == 4
 
 
-ANOTHER_RANK_FAILED = """
-import sys, torch
-from gradnorm.backends import BACKENDS, structs
-from gradnorm.distributed import wire
-kernels = BACKENDS[sys.argv[1]]
-buffer = torch.empty(wire.COMMON_SIZE, dtype=torch.float64, device="cuda:0")
-for failed in (False, True):
-    fields = wire.wire_for(2.0), buffer.data_ptr()
-    pack = structs.PackArguments(*fields, len(buffer), rank_code=1.0, failed=failed)
-    kernels.launch("pack", pack, buffer.device)
-    kernels.launch("unpack", structs.UnpackArguments(*fields), buffer.device)
-    print(buffer[0].item(), flush=True)
-"""
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["cuda", "triton"])
-def test_the_kernel_stops_a_rank_whose_host_does_not_read_the_header(backend):
-    command = [sys.executable, "-c", ANOTHER_RANK_FAILED, backend]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode and done.stdout.split()[0] == "0.0" and "1.0" not in done.stdout.split()
-    assert "failed on another rank" in done.stdout + done.stderr
-
-
-@pytest.mark.gpu
-@pytest.mark.simulator  # on hardware, a failed assertion leaves the process without a GPU
 @pytest.mark.parametrize("cell", [None, 0, 4, 5, 7, 10])
 def test_the_kernel_judges_the_header_as_the_host_does(gpu, cell, monkeypatch):
     monkeypatch.setattr(wires, "rank_code", lambda: 1.0)
@@ -216,6 +186,7 @@ def test_the_kernel_judges_the_header_as_the_host_does(gpu, cell, monkeypatch):
     if cell is not None:
         buffer[cell] += 1
     assert (join.read_header(buffer).status == join.Status.OK) == (cell is None)
-    place.kernels.launch("unpack", structs.UnpackArguments(terms.wire, buffer.data_ptr()), gpu)
-    with nullcontext() if cell is None else pytest.raises(RuntimeError, match="another rank"):
-        torch.cuda.synchronize()
+    total = buffer.new_empty(())
+    unpack = structs.UnpackArguments(terms.wire, buffer.data_ptr(), total.data_ptr())
+    place.kernels.launch("unpack", unpack, gpu)
+    assert total.isfinite() == (cell is None)
