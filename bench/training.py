@@ -64,7 +64,7 @@ def lora(width: int) -> Task:
 def experts(width: int) -> Task:
     from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
-    sizes = _sizes(width, 8) | {"moe_intermediate_size": width, "vocab_size": 1024}
+    sizes: Any = _sizes(width, 8) | {"moe_intermediate_size": width, "vocab_size": 1024}
     config = Qwen3MoeConfig(**sizes, num_experts=8, num_experts_per_tok=2)
     return Qwen3MoeForCausalLM(config), _text(width)
 

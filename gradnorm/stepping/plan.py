@@ -153,7 +153,9 @@ def plan_step(model: FollowedModel, state: RunState, pairings: Pairings, call: C
 
 
 def _may_overlap(read: _C.OneTable | Gathered) -> bool:
-    return read.may_overlap() if isinstance(read, Gathered) else read.writable() is not read
+    if isinstance(read, Gathered):
+        return read.may_overlap() and any(sharing_pairs(read.tensors))
+    return read.writable() is not read
 
 
 def _may_unscale_fp16(pairing: Pairing | None, loss_scale: Number) -> bool:

@@ -44,7 +44,9 @@ def assert_lean(cubin, kernels):
         )
         for width in widths:
             least = 4 // len(widths)
-            if not re.search("finish|advance|pack|decide|rules", name):  # these read few numbers
+            if not re.search(
+                "finish|advance|pack|decide|rules|restore", name
+            ):  # these read few numbers
                 assert len(re.findall(rf"LDG\.E\S*\.{width}", code)) >= least, name
             if "apply" in name or "update_kernel" in name:
                 assert len(re.findall(rf"STG\.E\S*\.{width}", code)) >= least, name

@@ -9,7 +9,7 @@ weight = torch.nn.Parameter(torch.zeros(2))
 weight.grad = torch.tensor([3.0, 4.0])
 norm = gradnorm.clip_grad_norm_(weight, 2.5, backend="triton")
 report = gradnorm.Clipper([weight], 1.0, backend="triton").clip_()
-gradnorm.Clipper([weight]).step(gradnorm.optim.AdamW([weight], lr=0.5))
+gradnorm.Clipper([weight], 2.0).step(gradnorm.optim.AdamW([weight], lr=0.5))
 print(norm.item(), report.total_norm.item(), *weight.grad.tolist(), *weight.tolist())
 """
 

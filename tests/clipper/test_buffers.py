@@ -13,7 +13,6 @@ from cluster import on
 from syncs import no_sync
 from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from gradnorm import _C, Clipper, MasterGrads
@@ -165,16 +164,6 @@ def test_the_dynamic_rotary_table_of_a_llama_stays():
     rebuilt = model.model.rotary_emb.inv_freq.clone()
     assert clipper.clip_().skipped and not torch.equal(rebuilt, first)
     assert torch.equal(model.model.rotary_emb.inv_freq, rebuilt)
-
-
-class Operations(TorchDispatchMode):
-    def __enter__(self):
-        self.names = []
-        return super().__enter__()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.names.append(str(function))
-        return function(*args, **kwargs or {})
 
 
 def test_a_constant_is_not_saved_until_it_is_written_after_all():

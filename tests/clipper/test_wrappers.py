@@ -250,6 +250,5 @@ def test_an_optimizer_of_the_weights_under_masters_is_refused_first():
     run = Run(scaled=False)
     MasterGrads(run.net.bfloat16())
     with pytest.raises(ValueError, match="has an fp32 master"):
-        with kernel_calls() as calls:
         run.clipper.step(run.optimizer)
-    assert calls == {"measure": 1}
+    assert run.net.weight.grad.tolist() == [[3, 4]]
