@@ -56,6 +56,16 @@ struct UpdateTable {
   std::vector<py::object> moved;
   uint32_t chunks = 0;
 
+  bool gradients_overlap() const {
+    std::vector<Row> spans;
+    spans.reserve(rows.size());
+    for (const UpdateRow& row : rows) {
+      if (row.elements)
+        spans.push_back({row.gradient, row.elements * item_size(row.dtype()), 0, 0});
+    }
+    return has_overlap(spans);
+  }
+
   // Returns the dtype, precision, first chunk and end chunk of each run of rows of one kind.
   std::vector<std::array<uint32_t, 4>> runs() const {
     std::vector<std::array<uint32_t, 4>> found;
@@ -542,6 +552,7 @@ void bind_gather_update(py::module_& module) {
   py::class_<UpdateTable>(module, "UpdateTable")
       .def_property_readonly("index",
                              [](const UpdateTable& table) { return table.device.device_id; })
+      .def("gradients_overlap", &UpdateTable::gradients_overlap)
       .def("runs", &UpdateTable::runs)
       .def("__len__", [](const UpdateTable& table) { return table.rows.size(); })
       .def("rows",

@@ -12,9 +12,8 @@ from .. import _C, torch_private
 from ..backends.base import Clip
 from ..backends.torch_bf16 import add_remainder
 from ..master.grads import model_weights
-from ..stages.gather import gather
-from ..stages.update import Operands, PendingClip, Routes, route, update, write_back
-from ..tensors import dtensor_type, is_capturing, move, unwrapped
+from ..stages.update import Operands, PendingClip, Routes, route, update
+from ..tensors import is_capturing, move, unwrapped
 from . import loading
 from . import state as states
 from .base import ClippingOptimizer
@@ -215,17 +214,9 @@ class AdamW(ClippingOptimizer):
         pending = vars(self).pop("pending_clip", None)  # Lightning clips inside the closure
         clip = self._clip_from(pending)
         checked = (pending and pending.planned) or self.plan_step(pending and pending.slot_of)
-        gradients, slots = checked.routes.operands.gradients, checked.routes.operands.slots
-        # A Clipper promises that no gradients share memory, and a GradScaler does not.
-        shared = clip.writes_back and not pending and _may_overlap(gradients)
-        routes, copied = self._prepared(checked)
-        update(routes, clip._replace(writes_back=False) if shared else clip)
+        routes, has_copies = self._prepared(checked)
+        update(routes, clip, checked.routes.operands.gradients, has_copies=has_copies)
         _C.bump_versions(checked.written)
-        if clip.writes_back and clip.factors is not None:
-            if rest := range(len(gradients)) if shared else copied.union(routes.fallback):
-                own_slots = slots and [slots[position] for position in rest]
-                write_back([gradients[position] for position in rest], clip.factors, own_slots)
-            _C.bump_versions(gradients)
         return loss
 
     def _clip_from(self, pending: PendingClip | None) -> Clip:
@@ -248,10 +239,10 @@ class AdamW(ClippingOptimizer):
             return Clip(None, skipped)
         return Clip(factors.reshape(-1).contiguous(), skipped, not pending or pending.writes_back)
 
-    def _prepared(self, checked: _Checked) -> tuple[Routes, set[int]]:
+    def _prepared(self, checked: _Checked) -> tuple[Routes, bool]:
         """Create missing state and place gradients, after which kernels take most of the rest.
 
-        Also returns the positions at which the step reads a copy of the gradient.
+        Also returns whether the step reads a copy of any gradient.
         """
         routes, operands = checked.routes, checked.routes.operands
         is_copy: dict[int, bool] = {}
@@ -263,7 +254,7 @@ class AdamW(ClippingOptimizer):
                 state = self.state.setdefault(checked.parameters[position], {})
                 is_copy[position] = states.prepare(operands, position, state)
             routes = route(operands)
-        return routes, {position for position, copied in is_copy.items() if copied}
+        return routes, any(is_copy.values())
 
     def _name(self, identity: int) -> str:
         identities = [list(map(id, group["params"])) for group in self.param_groups]
@@ -272,8 +263,3 @@ class AdamW(ClippingOptimizer):
         if names := self.param_groups[index].get("param_names"):
             return repr(names[position])
         return f"parameter {position} of group {index}"
-
-
-def _may_overlap(gradients: _C.TensorList) -> bool:
-    local = unwrapped(gradients) if dtensor_type() in _C.types_of(gradients) else gradients
-    return gather(local, None, write=True).may_overlap()

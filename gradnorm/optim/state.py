@@ -119,8 +119,8 @@ def prepare(operands: Operands, position: int, state: dict[str, Any]) -> bool:
         state["step"] = _step_count(step, parameter)
     if sharding := _sharding(parameter):
         operands.shard_numbers[position] = shard_number(*sharding) or 0
-    if is_copy := sharding != _sharding(gradient):  # a redistribution alone may give a view
-        gradient = gradient.detach().redistribute(*sharding or ()).clone()
+    if is_copy := sharding != _sharding(gradient):
+        gradient = gradient.detach().redistribute(*sharding or ())
     if type(parameter) is not nn.Parameter and not is_wrapper(parameter):
         parameter = parameter.detach()  # plain, for a subclass that redefines no operation
     operands.parameters[position], operands.gradients[position], operands.weights[position] = (

@@ -22,7 +22,7 @@ class PendingClip(NamedTuple):
     slot_of: dict[int, int] | None  # id(parameter) to its factor's index; None if there is one
     skipped: Tensor  # 0-d bool
     planned: Any = None  # the optimizer's `plan_step`, where nothing can have run since
-    writes_back: bool = False  # scale each `.grad` in place too; no two may share memory
+    writes_back: bool = False  # scale each `.grad` in place too
 
 
 class Operands(NamedTuple):
@@ -81,21 +81,25 @@ def route(operands: Operands) -> Routes:
     return Routes(operands, taken, fallback)
 
 
-def update(routes: Routes, clip: Clip) -> None:
-    """Take the step. Only the kernels write gradients back; `write_back` is for the others."""
+def update(routes: Routes, clip: Clip, gradients: _C.TensorList, *, has_copies: bool) -> None:
+    """Take the step. `gradients` are the parameters' own, of which `routes` may have copies."""
+    # The kernels write back where they take every gradient, and no element twice.
+    writes_after = clip.writes_back and (
+        has_copies or bool(routes.fallback) or any(t.gradients_overlap() for _, t in routes.tables)
+    )
+    in_kernels = clip._replace(writes_back=False) if writes_after else clip
     for kernels, table in routes.tables:
-        kernels.update(table, clip.to(device_of(table.index)))
+        kernels.update(table, in_kernels.to(device_of(table.index)))
     if routes.fallback:
         with torch.no_grad():
             _update_fallback(routes.operands, routes.fallback, clip)
-
-
-def write_back(gradients: list[Tensor], factors: Tensor, slots: list[int] | None) -> None:
-    """Multiply gradients by their factors, in a pass of their own. They may share memory."""
-    write = Write(Action.SCALE, factors)
-    if slots is not None:
-        write = Write(Action.SCALE_EACH, factors[upload_ints(slots, factors.device)])
-    apply(gather(unwrapped(gradients), None, write=True), write)
+    if writes_after and (factors := clip.factors) is not None:
+        write = Write(Action.SCALE, factors)
+        if slots := routes.operands.slots:
+            write = Write(Action.SCALE_EACH, factors[upload_ints(slots, factors.device)])
+        apply(gather(unwrapped(gradients), None, write=True), write)
+    if clip.writes_back:
+        _C.bump_versions(gradients)
 
 
 def _update_fallback(operands: Operands, positions: list[int], clip: Clip) -> None:

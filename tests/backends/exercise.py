@@ -103,7 +103,8 @@ for precision in "nearest", "stochastic", "fp32_weights", "fp32":
     assert not routes.fallback
     factors = placed(torch.full((len(cases),), 0.5, dtype=torch.float64))
     for skipped in True, False:
-        update(routes, Clip(factors, placed(torch.tensor([skipped]))[0], writes_back=True))
+        clip = Clip(factors, placed(torch.tensor([skipped]))[0], writes_back=True)
+        update(routes, clip, routes.operands.gradients, has_copies=False)
     for (tensor, _), parameter, weight, state in zip(cases, parameters, weights, states):
         torch.testing.assert_close(parameter.cpu(), tensor - 0.5)
         assert torch.equal(parameter.grad.cpu(), tensor / 4)

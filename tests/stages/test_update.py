@@ -146,6 +146,28 @@ def test_the_write_back_is_applys_and_changes_no_other_result(device, precision,
         assert all(map(oracle.same_bits, tensors_of(writing, parameter), tensors_of(reading, twin)))
 
 
+def test_gradients_that_share_memory_are_written_back_once(device):
+    memory = torch.randn(40, device=device)
+    optimizer = AdamW(parameters_like(memory[:30], memory[10:], memory[:30]), eps=1.0)
+    for _ in range(2):
+        optimizer.pending_clip = pending(device, 0.3)._replace(writes_back=True)
+        with one_step(optimizer, 0.3, written=True):
+            optimizer.step()
+
+
+def test_the_kernel_writes_back_without_a_pass_of_apply(device, target):
+    optimizer = AdamW(
+        parameters_like(*torch.randn(2, 9, device=device), torch.empty(0, device=device))
+    )
+    optimizer.pending_clip = pending(device, 0.3)._replace(writes_back=True)
+    with (
+        mock.patch("gradnorm.stages.update.apply", wraps=apply) as later,
+        one_step(optimizer, 0.3, written=True),
+    ):
+        optimizer.step()
+    assert later.called == target.startswith("torch")
+
+
 @pytest.mark.parametrize("skipped", [False, True])
 def test_a_factor_of_one_writes_nothing_back(device, skipped):
     """A product would make the signalling NaN a quiet one."""
