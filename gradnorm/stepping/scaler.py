@@ -182,7 +182,8 @@ def note_refused_step(scaler: Any, optimizer: Any) -> None:
 
 def note_skipped_step(scaler: Any, optimizer: Any) -> None:
     """Leave the scaler as on the ranks that have skipped for this one's fault: without overflow."""
-    if isinstance(scaler, GradScaler) and (scale := loss_scale_of(scaler)) is not None:
+    is_enabled = isinstance(scaler, GradScaler) and scaler.is_enabled()
+    if is_enabled and (scale := loss_scale_of(scaler)) is not None:
         flags = {scale.device: torch.zeros((), device=scale.device)}
         state = {"stage": OptState.STEPPED, "found_inf_per_device": flags}
         optimizer_states_of(scaler)[id(optimizer)] = state
