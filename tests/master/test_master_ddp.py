@@ -98,6 +98,15 @@ def test_tensor_parallel_parameters(ranks):
     report = Clipper(masters, 9).step(torch.optim.SGD(masters.parameters(), 1))
     assert report.total_norm.item() == pytest.approx(8**0.5)
     assert torch.equal(model.bias.full_tensor(), (before - 1).bfloat16())
+    optimizer, (_, master) = torch.optim.SGD(masters.parameters(), 0), masters.parameters()
+    saved = copy.deepcopy(optimizer.state_dict())
+    model.bias.data.to_local().fill_(7)
+    optimizer.step()
+    assert (master.full_tensor() == 7).all()
+    optimizer.load_state_dict(saved)
+    model.bias.data.copy_(master)
+    optimizer.step()
+    assert torch.equal(master.full_tensor(), before - 1)
 
 
 @on(2, nccl=False)
