@@ -28,7 +28,7 @@ _PRECISIONS = "nearest", "stochastic", "fp32_weights", "fp32"
 
 def _seconds(call: Call, device: torch.device) -> float:
     (row,) = race({"call": plain(call)}, device, 0.2).values()
-    return float(row.get("device_us", row["wall_us"])["median"] / 1e6)
+    return float((row.get("device_us") or row["wall_us"])["median"] / 1e6)
 
 
 def _copy_bandwidth(size: int, device: torch.device) -> float:
