@@ -64,6 +64,7 @@ def _cases(gradients: Gradients, with_adamw: bool) -> dict[str, tuple[Call, dict
     peers = {
         TORCH: partial(utils.clip_grad_norm_, parameters, MAX_NORM, foreach=True),
         "foreach by hand": partial(_by_hand, gradients),
+        f"{OURS} Clipper": gradnorm.Clipper(parameters, MAX_NORM).clip_,
     }
     return {
         "walk": (partial(_walk, tuple(parameters)), {}),
@@ -72,7 +73,7 @@ def _cases(gradients: Gradients, with_adamw: bool) -> dict[str, tuple[Call, dict
 
 
 def host(settings: Settings) -> Iterator[Row]:
-    lists = [(300, 16, False), (10_000, 64, False), (2000, 64, True)]
+    lists = [(100, 16, False), (300, 16, False), (10_000, 64, False), (2000, 64, True)]
     for count, size, with_adamw in lists[: 1 if settings.quick else None]:
         workload, shapes = uniform(count, size)
         gradients = Gradients(shapes, torch.float32, settings.device, fresh=True)

@@ -47,7 +47,7 @@ const void* address_of(TensorRef, Part) { return nullptr; }
 }  // namespace
 
 const Reader dlpack_reader{gradient_of, view,    is_negative, bump_versions,
-                           address_of,  nullptr, nullptr};
+                           address_of,  nullptr, nullptr,     nullptr};
 
 uintptr_t current_stream(DLDevice device) {
   void* stream = nullptr;

@@ -153,6 +153,12 @@ void measure(const Table& table, double p, std::tuple<uintptr_t, uintptr_t, uint
   cpu::measure_rest(rows, p, out, table.early, threads);
 }
 
+// cpu::apply for one float64 factor, without the copy of the table that Python would make.
+void scale(const Table& table, uintptr_t factor, int threads) {
+  const Write write{Action::scale, {reinterpret_cast<const void*>(factor), true, 0}, {}};
+  cpu::apply({table.rows.data(), int(table.rows.size())}, write, threads);
+}
+
 // Measures, and clips if there is a limit. It is one function because, with cold caches, each call
 // from Python costs as much as a kernel on a short list. `norm` is a double if any gradient is.
 void clip_on_cpu(OneTable& table, double p, uintptr_t norm,
@@ -197,6 +203,7 @@ void bind_gather_one(py::module_& module) {
   module.def("gather_one", gather_one);
   module.def("clip_on_cpu", clip_on_cpu);
   module.def("measure_on_cpu", measure_on_cpu);
+  module.def("scale", scale, py::call_guard<py::gil_scoped_release>());
   module.def("measure", measure, py::prepend(), py::call_guard<py::gil_scoped_release>());
 }
 

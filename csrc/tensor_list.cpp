@@ -138,6 +138,12 @@ void bind_tensor_list(py::module_& module) {
              for (size_t at = 0; at < list.size(); ++at) objects[at] = list.object(at);
              return py::iter(objects);
            })
+      .def("last_version",
+           [](const TensorList& list) -> py::object {
+             const TensorRef last = list[checked(list, -1)];
+             if (!last.object) return py::int_(list.reader().version_of(last.impl));
+             return py::getattr(last.object, "_version", py::int_(-1));
+           })
       .def("present", [](const TensorList& list) {
         std::string flags(list.size(), 0);
         for (size_t at = 0; at < list.size(); ++at) flags[at] = list[at].object != Py_None;

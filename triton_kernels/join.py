@@ -3,6 +3,7 @@
 Every argument is an int64: a count, a flag, an address or the bits of a float64.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -15,8 +16,8 @@ LANES = tl.constexpr(256)
 FAILED, HAS_FP64, HAS_ANY, SUM_RANKS, MAX_RANKS, ABSENT = (tl.constexpr(at) for at in range(6))
 SIGNATURE, HEADER_SIZE = tl.constexpr(7), tl.constexpr(_C.HEADER_SIZE)
 MIRROR = tl.constexpr(2.0**50)
-# With 8 warps, decide spills registers on sm_100.
-JOIN_OPTIONS = OPTIONS | {"num_warps": 4}
+# Left to itself, ptxas saves registers for blocks that are never there, and spills.
+JOIN_OPTIONS = OPTIONS | {"num_warps": 4} | ({} if torch.version.hip else {"maxnreg": 168})
 
 
 def kernel_of_words(function: triton.JITFunction) -> triton.JITFunction:

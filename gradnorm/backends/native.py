@@ -84,8 +84,16 @@ class CpuKernels(_Native):
 
     def measure(self, table: Table, p: float, out: Norms) -> None:
         total, per_tensor, rounded = out
-        addresses = total.data_ptr(), address(per_tensor), address(rounded)
+        each = 0 if per_tensor is None else per_tensor.data_ptr()
+        addresses = total.data_ptr(), each, 0 if rounded is None else rounded.data_ptr()
         self.module.measure(table, p, addresses, torch.get_num_threads())
+
+    def apply(self, table: Table, write: Write) -> None:
+        action, value, _ = write
+        if action is Action.SCALE and type(value) is Tensor and value.dtype is torch.float64:
+            self.module.scale(table, value.data_ptr(), torch.get_num_threads())
+        else:
+            super().apply(table, write)
 
     def measure_chunks(self, table: Table, p: float, out: Tensor) -> None:
         self.measure(table, p, Norms(out))

@@ -265,15 +265,12 @@ class Clipper:
         stepper = self._parts[0]
         details, write = stepper.step(call)
         report = report_of(details)
-        if stepper.model.parameters.settings.on_nonfinite == "raise":
+        if stepper.must_raise:
             self._raise_if_asked(report)
         return report, write
 
     def _raise_if_asked(self, report: Report) -> None:
-        if (
-            self._stepper.model.parameters.settings.on_nonfinite == "raise"
-            and report.found_nonfinite
-        ):
+        if self._stepper.must_raise:
             raise self._recorder.give_up(f"{describe_faults(report)}; nothing was changed")
 
     def before_step(self, optimizer: Optimizer, scaler: GradScaler | None = None) -> Report:

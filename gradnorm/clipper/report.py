@@ -255,12 +255,12 @@ class Report:
         if present is not None:
             norms = norms.where(torch.as_tensor(present, device=norms.device) != 0, -0.0)
         thresholds = torch.broadcast_tensors(self.max_norm, self.coefficient)
-        details.outcome = Outcome(
+        written = (
             torch.cat([self.total_norm.view(1).double(), norms]),
-            values=torch.cat([tensor.reshape(-1) for tensor in (self.total_norm, *thresholds)]),
-            flags=torch.stack([self.found_nonfinite, self.skipped]),
-            one_threshold=not thresholds[0].ndim,
+            torch.cat([tensor.reshape(-1) for tensor in (self.total_norm, *thresholds)]),
+            torch.stack([self.found_nonfinite, self.skipped]),
         )
+        details.outcome = Outcome(written, one_threshold=not thresholds[0].ndim)
         vars(self)["_details"] = details
 
 

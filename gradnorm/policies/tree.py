@@ -110,8 +110,7 @@ def at_step(value: Any, step: int) -> Any:
 
     A threshold is then a float, unless it is a tensor on an accelerator.
     """
-    number = value.max_norm if type(value) is Fixed else value
-    if type(number) is float and number > 0:
+    if type(value) is float and value > 0:
         return value
     if isinstance(value, Policy):
         for name in value.threshold_settings:

@@ -30,9 +30,10 @@ struct Reader {
   // Where a part of a Tensor or a Parameter lies, to prefetch it. Null means that it has none, or
   // that the reader cannot tell.
   const void* (*address_of)(TensorRef tensor, Part part);
-  // These two take an `impl`, so a reader that returns none leaves them null.
+  // These take an `impl`, so a reader that returns none leaves them null.
   PyObject* (*object_of)(void* impl);
   void (*release)(void* impl);
+  int64_t (*version_of)(void* impl);  // -1 if it has none
 };
 
 }  // namespace gradnorm

@@ -100,9 +100,14 @@ PyObject* object_of(void* impl) {
 
 void release(void* impl) { Impl::reclaim(static_cast<c10::TensorImpl*>(impl)); }
 
+int64_t version_of(void* impl) {
+  const auto& counter = static_cast<c10::TensorImpl*>(impl)->version_counter();
+  return counter.enabled() ? int64_t(counter.current_version()) : -1;
+}
+
 }  // namespace
 
 extern "C" __attribute__((visibility("default"))) const Reader gradnorm_reader{
-    gradient_of, view, is_negative, bump_versions, address_of, object_of, release};
+    gradient_of, view, is_negative, bump_versions, address_of, object_of, release, version_of};
 
 }  // namespace gradnorm

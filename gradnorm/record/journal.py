@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._C import TensorList
 from ..backends.structs import Counters
 from ..diagnose.history import History
 from ..stepping.plan import Plan
@@ -166,9 +167,10 @@ class Journal:
         else:
             self._rates[step % self._length] = rate
             # The last parameter is the head, or near it, so it is seldom frozen or unused.
-            if plan.gradients and not plan.call.zero_grad:
-                last = state.parameters.pipeline.items[-1]
-                probe.after_step(last, plan.gradients[-1], may_look=self.sees_backward)
+            items = state.parameters.pipeline.items
+            if items and type(plan.gradients) is TensorList and not plan.call.zero_grad:
+                version = plan.gradients.last_version()
+                probe.after_step(items[-1], version, may_look=self.sees_backward)
             if probe.norm is not None:
                 self._add(_LEFTOVER, probe.norm, counted_in=_LOOKED)
                 probe.norm = None

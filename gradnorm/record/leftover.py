@@ -9,33 +9,29 @@ from torch.utils.hooks import unserializable_hook
 
 from ..diagnose.order import remove_hook
 from ..diagnose.stalls import LEFTOVER_STEPS
-from ..stepping.seen import storage_of
 from ..tensors import is_capturing
 
 _PERIOD = 32  # steps from one run of looks to the next, in a loop that zeroes in place
 
 
 class LeftoverProbe:
-    """A gradient that is a new tensor in each step was zeroed, so most loops never get the hook.
+    """Only a gradient that is kept has a version that keeps rising, so most loops get no hook.
 
     Attributes:
         norm: what the hook has found, until the step takes it.
     """
 
     def __init__(self) -> None:
-        self._id = 0
-        self._storage: Any = lambda: None  # of the last step's gradient
+        self._version = -1  # of the last step's gradient
         self.norm: Tensor | None = None
         self._reuses = 0  # steps in a row with the same tensor
         self._has_looked = False
         self._hooked: tuple[Tensor, Any] | None = None
 
-    def after_step(self, parameter: Any, gradient: Any, *, may_look: bool) -> None:
+    def after_step(self, parameter: Any, version: int, *, may_look: bool) -> None:
         """Look in the next pass, if the gradient is the last step's and a look is due."""
-        storage = None if gradient is None else storage_of(gradient)
-        if id(gradient) != self._id or storage is not self._storage():
-            if storage is not None:
-                self._id, self._storage = id(gradient), weakref.ref(storage)
+        earlier, self._version = self._version, version
+        if not 0 <= earlier < version:
             if self._reuses:
                 self._reuses = 0
                 self.stop()

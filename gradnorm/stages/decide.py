@@ -5,10 +5,10 @@ kernel works out for itself.
 """
 
 import math
+from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,14 +35,36 @@ from .rules import RuleKernel
 _BOTH = structs.PREPARE | structs.CONCLUDE
 
 
-@dataclass(slots=True)
-class Outcome:
-    """What the kernel wrote for one step. A Report's fields are views of these."""
+_WRITTEN = "figures", "values", "flags"
+_DTYPES = {"d": torch.float64, "f": torch.float32, "b": torch.bool}  # by an array's type code
 
+
+class Outcome:
+    """What the kernel wrote for one step. A Report's fields are views of these.
+
+    On the CPU it writes to plain arrays, which become tensors only if somebody looks. Three new
+    tensors would take a tenth of a small step.
+    """
+
+    __slots__ = "figures", "flags", "one_threshold", "values", "written"
     figures: Tensor  # float64 norms: the total, each group's and each name's
     values: Tensor  # the total, then each threshold, then each coefficient
     flags: Tensor  # found_nonfinite and skipped
-    one_threshold: bool
+
+    def __init__(self, written: tuple[Any, Any, Any], one_threshold: bool) -> None:
+        self.written, self.one_threshold = written, one_threshold
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name not in _WRITTEN:
+            raise AttributeError(name)
+        found = self.written[_WRITTEN.index(name)]
+        if type(found) is array:
+            found = torch.frombuffer(found, dtype=_DTYPES[found.typecode])
+        setattr(self, name, found)
+        return found
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Outcome, ((self.figures, self.values, self.flags), self.one_threshold)
 
 
 class _Thresholds(NamedTuple):
@@ -134,6 +156,8 @@ class Decider:
         self.own_input = Input(
             total=self.own_norms.total.data_ptr(), norms=address(self.own_norms.per_tensor)
         )
+        sizes = zip("dfdb", (self._figures_size, 3, 3, 2))  # an Outcome's, in fp32 or fp64
+        self._arrays = [array(code, [0]) * size for code, size in sizes if self._bool.is_cpu]
         self._fixed: tuple[object, Rule] = None, Rule()  # the latest plain number, and its rule
 
     def _ints(self, values: Sequence[int]) -> int:
@@ -171,9 +195,17 @@ class Decider:
         """Run the rule of a policy that has no schedule left in it. No state changes."""
         held: list[object] = []  # tensors whose addresses the kernel gets
         scale = structs.ONE if loss_scale is None else self._scalar(loss_scale, held)
+        is_known = type(policy) is Fixed and policy.max_norm is self._fixed[0]
+        if is_known and self._arrays:
+            arrays = self._arrays[0][:], self._arrays[1 + fp64][:], self._arrays[3][:]
+            report = arrays[1].buffer_info()[0], fp64, arrays[2].buffer_info()[0]
+            start, rule = arrays[0].buffer_info()[0], self._fixed[1]
+            arguments = self._tables, _BOTH, start, scale, norms, rule, unscale, report
+            return arguments, Outcome(arrays, True), self._one.write, held
+
         figures = self._double.new_empty(self._figures_size)
         start = figures.data_ptr()
-        if type(policy) is Fixed and policy.max_norm is self._fixed[0]:
+        if is_known:
             phases, thresholds, rule = _BOTH, self._one, self._fixed[1]
         elif (limits := constant_limits(policy)) is not None:
             phases, thresholds = _BOTH, self._each
@@ -191,7 +223,7 @@ class Decider:
         report = values.data_ptr(), fp64, flags.data_ptr()
         # DecideArguments, as a plain tuple: naming its fields would take a twentieth of a step.
         arguments = self._tables, phases, start, scale, norms, rule, unscale, report
-        outcome = Outcome(figures, values, flags, thresholds is self._one)
+        outcome = Outcome((figures, values, flags), thresholds is self._one)
         return arguments, outcome, thresholds.write, held
 
     def _run_rule(

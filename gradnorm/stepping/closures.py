@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from ..master.weight import master_types, reconcile
+from ..master.weight import follow_model, master_types, reconcile
 from ..stages.fingerprint import fingerprints
 from ..tensors import stepped_parameters, unwrapped
 from ..torch_private import version_of
@@ -72,6 +72,7 @@ def _step_or_undo(
 ) -> Details:
     """Step, and clip after each call of the closure. A skip puts weights and state back."""
     parameters = stepped_parameters([optimizer])
+    follow_model([p for p in parameters if type(p) in master_types])  # or a skip would undo a write
     weights = [parameter.detach().clone() for parameter in parameters]
     states = {
         id(x.state): x.state for x in unwrap(optimizer).layers if hasattr(x, "state")

@@ -17,6 +17,7 @@ from ..distributed.collectives import collective_device
 from ..model.followed import FollowedModel
 from ..pipeline import Pipeline, gather_one
 from ..policies import Policy
+from ..policies.base import Fixed
 from ..policies.tree import at_step, has_schedule, have_one_factor
 from ..stages.decide import Decider
 from ..stages.gather import Gathered, gather
@@ -95,8 +96,9 @@ def plan_step(model: FollowedModel, state: RunState, pairings: Pairings, call: C
     if state.parameters is not parameters or state.must_recount:
         state.follow(parameters)
 
-    given = parameters.policy()
-    policy = at_step(given, state.steps)
+    policy = given = parameters.settings.max_norm if not parameters.grouped else parameters.policy()
+    if not (type(given) is Fixed and type(given.max_norm) is float and given.max_norm > 0):
+        policy = at_step(given, state.steps)
     is_scheduled = policy is not given and has_schedule(given)
     if is_scheduled and pairing and not state.steps:
         state.count_from(steps_taken_by(pairing.optimizers))
@@ -132,8 +134,6 @@ def plan_step(model: FollowedModel, state: RunState, pairings: Pairings, call: C
     written = gather(gradients, pipeline.backend, write=True) if others else read
     if parameters.has_many_factors and ending is not DECIDE and _may_overlap(written):
         _refuse_two_factors(policy, written.tensors, parameters.names.name_of_slot, pipeline.labels)
-    if folded is not None and not call.zero_grad and _may_overlap(read):
-        folded = None  # the optimizer's kernel would write a shared element back twice
     if loss_scale is not None and unscale and read.has_fp16 and ending is not DECIDE:
         unscale = _may_unscale_fp16(pairing, loss_scale)
 
@@ -153,9 +153,7 @@ def plan_step(model: FollowedModel, state: RunState, pairings: Pairings, call: C
 
 
 def _may_overlap(read: _C.OneTable | Gathered) -> bool:
-    if isinstance(read, Gathered):
-        return read.may_overlap() and any(sharing_pairs(read.tensors))
-    return read.writable() is not read
+    return read.may_overlap() if isinstance(read, Gathered) else read.writable() is not read
 
 
 def _may_unscale_fp16(pairing: Pairing | None, loss_scale: Number) -> bool:

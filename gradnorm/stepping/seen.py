@@ -12,7 +12,7 @@ from ..tensors import unwrapped
 from ..torch_private import version_of
 
 
-def storage_of(gradient: Tensor) -> Any:
+def _storage_of(gradient: Tensor) -> Any:
     """Return the memory of a gradient, or the gradient itself in a layout that shows none."""
     if type(gradient) is not Tensor:
         (gradient,) = unwrapped([gradient])
@@ -30,7 +30,7 @@ class SeenGradients:
 
     def __init__(self, gradients: Sequence[Any]) -> None:
         self._seen = [
-            (slot, weakref.ref(storage_of(each)), version_of(each))
+            (slot, weakref.ref(_storage_of(each)), version_of(each))
             for slot, each in enumerate(gradients)
             if each is not None and not each.is_inference()
         ]
@@ -40,6 +40,6 @@ class SeenGradients:
         return [
             now
             for slot, storage, version in self._seen
-            if (now := gradients[slot]) is not None and storage_of(now) is storage()
+            if (now := gradients[slot]) is not None and _storage_of(now) is storage()
             if version_of(now) == version
         ]

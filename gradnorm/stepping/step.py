@@ -57,6 +57,7 @@ class Stepper:
     """Takes a Clipper's steps. It holds the model, and what lasts from one step to the next."""
 
     observer: Observer
+    must_raise = False  # whether the latest step has found NaN or inf under on_nonfinite="raise"
 
     def __init__(self, model: FollowedModel) -> None:
         self.model, self.state, self.pairings = model, RunState(model.parameters), Pairings(model)
@@ -188,7 +189,9 @@ class Stepper:
             note_steps(plan.pairing.optimizers, self.state.steps)
         if model.is_watched and ending is not CLOSURE:  # whose step goes on
             model.end_step(details.view("skipped"))
-        if model.parameters.settings.on_nonfinite == "raise" and details.view("found_nonfinite"):
+        raises = model.parameters.settings.on_nonfinite == "raise"
+        self.must_raise = raises and bool(details.view("found_nonfinite"))
+        if self.must_raise:
             return True  # the Clipper raises, with gradients and scaler as they were
 
         if plan.short and plan.written is plan.short[1]:

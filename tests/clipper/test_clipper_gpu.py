@@ -223,7 +223,7 @@ def test_a_checkpoint_reaches_a_graph(gpu):
     clipper = Clipper(holding(torch.ones(1, device=gpu)), gradnorm.policies.ClipMeter(mom=1))
     graph, report = captured(clipper.clip_)
     state = clipper.state_dict()
-    clipper.load_state_dict(state | {"state": {"value": state["state"]["value"] * 4}})
+    clipper.load_state_dict(state | {"state": {"value": state["state"]["value"] * 0 + 4}})
     graph.replay()
     assert report.max_norm == 6
 

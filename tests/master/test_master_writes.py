@@ -131,3 +131,16 @@ def test_after_remove_the_gradients_have_whatever_dtype_the_model_has(place, dty
     MasterGrads(run.model.bfloat16())
     run.model(run.x).backward()
     assert weight.grad.dtype is torch.float32
+
+
+def test_a_skipped_step_with_a_closure_keeps_a_write_through_data(place):
+    run = Run(place)
+    run.alias.clamp_(max=0.5)
+    optimizer = torch.optim.LBFGS(run.masters.parameters())
+
+    def closure():
+        (loss := run.model(run.x).sum() * torch.nan).backward()
+        return loss
+
+    assert gradnorm.Clipper(run.masters).step(optimizer, closure=closure).skipped
+    assert run.model.weight.max() == 0.5

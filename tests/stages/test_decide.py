@@ -187,6 +187,8 @@ def test_the_kernel_judges_the_header_as_the_host_does(gpu, cell, monkeypatch):
         buffer[cell] += 1
     assert (join.read_header(buffer).status == join.Status.OK) == (cell is None)
     total, rounded = buffer.new_empty(()), buffer.new_empty((), dtype=torch.float32)
-    unpack = structs.UnpackArguments(terms.wire, buffer.data_ptr(), total.data_ptr(), rounded.data_ptr())
+    unpack = structs.UnpackArguments(
+        terms.wire, buffer.data_ptr(), total.data_ptr(), rounded.data_ptr()
+    )
     place.kernels.launch("unpack", unpack, gpu)
     assert total.isfinite() == (cell is None)

@@ -22,22 +22,27 @@ def _is_for_weights():
 def kernel_calls():
     calls = Counter()
 
-    def counted(name):
-        kernel = getattr(_C, name)
+    def counted(name, function=None):
+        kernel = getattr(_C, function or name)
 
         def call(*args):
             if not _is_for_weights():
                 calls[name] += 1
             return kernel(*args)
 
-        return mock.patch.object(_C, name, call)
+        return mock.patch.object(_C, function or name, call)
 
     def clip(table, p, norm, limit, threads):
         """The drop-in's short path runs both kernels in one call."""
         calls.update(["measure"] if limit is None else ["measure", "apply"])
         _C.clip_on_cpu(table, p, norm, limit, threads)
 
-    with counted("measure"), counted("apply"), mock.patch.object(native, "clip_on_cpu", clip):
+    with (
+        counted("measure"),
+        counted("apply"),
+        counted("apply", "scale"),
+        mock.patch.object(native, "clip_on_cpu", clip),
+    ):
         yield calls
 
 
