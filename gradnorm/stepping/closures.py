@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from ..master.weight import follow_model, master_types, reconcile
+from ..master.weight import follow_model, masters_held_by, reconcile
 from ..stages.fingerprint import fingerprints
 from ..tensors import stepped_parameters, unwrapped
 from ..torch_private import version_of
@@ -72,7 +72,7 @@ def _step_or_undo(
 ) -> Details:
     """Step, and clip after each call of the closure. A skip puts weights and state back."""
     parameters = stepped_parameters([optimizer])
-    follow_model([p for p in parameters if type(p) in master_types])  # or a skip would undo a write
+    follow_model(masters := masters_held_by(optimizer))  # or a skip would undo a write to `.data`
     weights = [parameter.detach().clone() for parameter in parameters]
     states = {
         id(x.state): x.state for x in unwrap(optimizer).layers if hasattr(x, "state")
@@ -110,7 +110,7 @@ def _step_or_undo(
         with torch.no_grad():
             for parameter, weight in zip(parameters, weights):
                 parameter.copy_(weight)
-        reconcile([p for p in parameters if type(p) in master_types])  # type: ignore[misc]
+        reconcile(masters)
         for state, before in zip(states, saved):
             state.clear()
             state.update(before)
