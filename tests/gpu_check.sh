@@ -56,7 +56,7 @@ run_tests() {
 }
 
 # The first five minutes: each kernel against float64, and then AdamW's speed on an idle GPU.
-kernels=(decide rules statistics update update_bf16 follow)  # test_decide.py has pack and unpack too
+kernels=(decide rule_kernel statistics update update_bf16 follow)  # test_decide.py has pack and unpack too
 if wanted kernels; then
   for kernel in "${kernels[@]}"; do run_tests "$kernel" 180 "tests/stages/test_$kernel.py" & done
   PYTHONSAFEPATH=1 step self-test 180 $python -m gradnorm &

@@ -60,6 +60,14 @@ def _added(earlier: Tensor | float | None, value: Tensor) -> Tensor | float:
     return value.double() + earlier if earlier else value.to(torch.float64, copy=True)
 
 
+def _stacked(rates: list[Tensor]) -> Tensor:
+    try:
+        return torch.stack(rates).detach()
+    except RuntimeError:  # their shapes or devices differ
+        device = next((rate.device for rate in rates if not rate.is_cpu), rates[0].device)
+        return torch.cat([move(rate.detach().flatten(), device) for rate in rates])
+
+
 def _text(label: Any) -> str:
     return str(label.tolist())[:_LONGEST_LABEL] if isinstance(label, Tensor) else label
 
@@ -190,24 +198,21 @@ class Journal:
         self._entries.append(entry)
 
     def _largest_rate(self, optimizers: list[Any]) -> float | None:
-        """Return the largest that the host can read. Rates on a GPU become one of the figures."""
+        """Return the largest that is a number. Those that are tensors become one of the figures."""
         rates = [group.get("lr") for each in optimizers for group in each.param_groups]
-        if {*map(type, rates)} == {float}:
+        kinds = {*map(type, rates)}
+        if kinds == {float}:
             return max(rates)
-        numbers: list[Any] = [rate for rate in rates if isinstance(rate, Real)]
-        tensors = [rate for rate in rates if isinstance(rate, Tensor) and rate.numel() == 1]
-        numbers += [rate.item() for rate in tensors if rate.is_cpu]
-        if tensors := [rate for rate in tensors if not rate.is_cpu]:
-            device = tensors[0].device
-            if any(rate.ndim or rate.device != device for rate in tensors):
-                tensors = [move(rate.reshape(()), device) for rate in tensors]
-            stacked = torch.stack(tensors).detach()
-            if self._is_in_graph:
-                largest = stacked.max().clamp(min=max(numbers, default=0))
-                self._add(_RATE, largest, counted_in=_HAS_RATE)
-                return None
-            self._figures |= {_RATE: stacked, _HAS_RATE: 1.0}
-        return max(numbers, default=None)
+        tensors, largest = rates, None
+        if kinds != {Tensor}:
+            tensors = [rate for rate in rates if isinstance(rate, Tensor)]
+            largest = max((float(rate) for rate in rates if isinstance(rate, Real)), default=None)
+        if tensors and self._is_in_graph:
+            self._add(_RATE, _stacked(tensors).max().clamp(min=largest or 0), counted_in=_HAS_RATE)
+            return None
+        if tensors:
+            self._figures |= {_RATE: _stacked(tensors), _HAS_RATE: 1.0}
+        return largest
 
     def sample_weights(self, plan: Plan) -> None:
         """Measure the weights that have made this step's gradients."""
