@@ -238,6 +238,15 @@ struct Groups {
   std::vector<uint32_t> index_of;
 
   const Group& operator[](size_t position) const { return groups[index_of.at(position)]; }
+  // Returns each group's learning rate as a double, or None if the host cannot read them all.
+  py::object rates() const {
+    std::vector<double> found;
+    for (const Group& group : groups) {
+      if (group.lr_tensor) return py::none();
+      found.push_back(group.settings.lr);
+    }
+    return py::bytes(reinterpret_cast<const char*>(found.data()), found.size() * sizeof(double));
+  }
   // Returns the fields of `Settings` in backends/base.py.
   py::tuple settings_of(size_t position) const {
     const auto& [settings, precision, lr_tensor, lr_device] = (*this)[position];
@@ -564,7 +573,9 @@ void bind_gather_update(py::module_& module) {
       .def("scratch_size",
            [](const UpdateTable& table) { return table.rows.size() * sizeof(AdvancedRow) / 8; })
       .def("stream", [](const UpdateTable& table) { return current_stream(table.device); });
-  py::class_<Groups>(module, "Groups").def("settings_of", &Groups::settings_of);
+  py::class_<Groups>(module, "Groups")
+      .def("settings_of", &Groups::settings_of)
+      .def("rates", &Groups::rates);
   module.def("operands_of", operands_of);
   module.def("tabulate_updates", tabulate_updates);
 }

@@ -123,6 +123,7 @@ _FEATURE = "a Clipper's step with gradnorm's AdamW"
 _GLOBAL_PRE_HOOKS = find("torch.optim.optimizer._global_optimizer_pre_hooks", _FEATURE)
 _GLOBAL_POST_HOOKS = find("torch.optim.optimizer._global_optimizer_post_hooks", _FEATURE)
 _pre_hooks_of = _getter("_optimizer_step_pre_hooks", _FEATURE)
+is_profiling = find("torch._C._autograd._profiler_enabled", _FEATURE)
 _post_hooks_of = _getter("_optimizer_step_post_hooks", _FEATURE)
 
 

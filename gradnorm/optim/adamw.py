@@ -12,6 +12,7 @@ from .. import _C, torch_private
 from ..backends.base import Clip
 from ..backends.torch_bf16 import add_remainder
 from ..master.grads import model_weights
+from ..master.weight import by_model_weight
 from ..stages.update import Operands, PendingClip, Routes, route, update
 from ..tensors import is_capturing, move, unwrapped
 from . import loading
@@ -179,7 +180,7 @@ class AdamW(ClippingOptimizer):
                 name = self._name(error.args[0])
                 raise RuntimeError(f"{name} has a gradient that the Clipper did not see") from None
         weights = model_weights(parameters)
-        halves = [weight for weight in weights if weight is not None]
+        halves = [each for each in weights if each is not None] if by_model_weight else []
         tensors = parameters.copy()
         if halves:  # a master is of a subclass, which no kernel takes
             tensors = [

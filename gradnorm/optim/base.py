@@ -4,9 +4,11 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
 from ..stages.update import PendingClip
+from ..torch_private import is_profiling, step_hooks_of
 
 
 class ClippingOptimizer(Optimizer):
@@ -48,7 +50,9 @@ class ClippingOptimizer(Optimizer):
         @wraps(func)
         def step(self: ClippingOptimizer, *args: Any, **kwargs: Any) -> Any:
             try:
-                return hooked(self, *args, **kwargs)
+                # torch's wrapper alone takes a tenth of a step of several hundred tensors.
+                is_watched = is_compiling() or is_profiling() or step_hooks_of(self)
+                return (hooked if is_watched else func)(self, *args, **kwargs)
             finally:
                 vars(self).pop("pending_clip", None)
 

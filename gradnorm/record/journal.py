@@ -166,7 +166,12 @@ class Journal:
             # From now on the host's count of steps is not the device's.
             self._is_in_graph = self._has_captured_step = True
         if plan.pairing:
-            rate = self._largest_rate(plan.pairing.optimizers)
+            read = plan.folded and plan.folded.routes.operands.groups.rates()  # in one C++ pass
+            rate = (
+                max(memoryview(read).cast("d"))
+                if read
+                else self._largest_rate(plan.pairing.optimizers)
+            )
             if plan.scaling and plan.loss_scale is None:
                 self._add(_SCALE, plan.scaling.whole_scale)
         if self._has_captured_step:
