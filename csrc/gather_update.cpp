@@ -266,7 +266,11 @@ py::tuple operands_of(const py::tuple& param_groups, const py::dict& state,
   Groups found{std::vector<Group>(param_groups.size()), {}};
   std::vector<size_t> ends;
   const std::optional<Precision> by_default = precision_named(default_precision);
+  py::list rates;  // as tensors, each is a chain of pointers to ask for in good time
+  for (const py::handle group : param_groups) rates.append(look_up(group.ptr(), keys[kLr]));
+  const bool has_tensors = !rates.empty() && is_plain(PyList_GET_ITEM(rates.ptr(), 0));
   for (Group& group : found.groups) {
+    if (has_tensors) prefetch_ahead(gradients.reader(), rates, ends.size(), false);
     const py::handle given = PyTuple_GET_ITEM(param_groups.ptr(), ends.size());
     if (!by_default || !group.read_plain(gradients.reader(), given.ptr(), *by_default)) {
       group.read_checked(gradients.reader(), check(given));

@@ -63,6 +63,10 @@ class Outcome:
         setattr(self, name, found)
         return found
 
+    def is_known_sound(self) -> bool:
+        """Whether the host can tell, without a tensor, that the step is not skipped."""
+        return type(flags := self.written[2]) is array and not flags[1]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Outcome, ((self.figures, self.values, self.flags), self.one_threshold)
 
@@ -113,6 +117,7 @@ class Decider:
         self._single = template(self.device, torch.float32)
         self._bool = template(self.device, torch.bool)
         self._factors = self._double.new_empty(max(slots, 1))
+        self.first_factor = self._factors[:1]
         groups, names = len(shape.members), wire.names
         self.first_name = 1 + groups  # where in `figures` the names' norms start
         self._figures_size = self.first_name + names

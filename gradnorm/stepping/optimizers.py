@@ -15,13 +15,16 @@ from .plan import Plan
 from .wrappers import skips_on_device
 
 
-def _folded_clip(plan: Plan, write: Write, skipped: Tensor) -> PendingClip:
+def _folded_clip(plan: Plan, details: Details, write: Write) -> PendingClip:
     """Return the factors and the skip for an optimizer whose own kernel applies them."""
     assert plan.pairing and isinstance(write.value, Tensor)
     slot_of = plan.pairing.slot_of if plan.pairing.has_many_factors else None
     factors = write.value
-    if slot_of is not None and not factors.ndim:  # a per-parameter policy gave one factor for all
-        factors = factors.expand(len(plan.gradients))
+    if not factors.ndim:  # which a per-parameter policy may give too
+        factors = plan.decider.first_factor
+        if slot_of is not None:
+            factors = factors.expand(len(plan.gradients)).contiguous()
+    skipped = None if details.outcome.is_known_sound() else details.view("skipped")
     return PendingClip(factors, slot_of, skipped, plan.folded, not plan.call.zero_grad)
 
 
@@ -48,14 +51,18 @@ def _step_without_gradients(optimizer: Optimizer) -> None:
 
 def step_unless_skipped(plan: Plan, details: Details, write: Write) -> bool:
     """Step each optimizer. Returns whether the host has seen that the step was skipped."""
-    pairing, scaling, skipped = plan.pairing, plan.scaling, details.view("skipped")
+    pairing, scaling = plan.pairing, plan.scaling
     assert pairing
     seen = None  # the decision, once the host has had to read it
     for optimizer, inside in zip(pairing.optimizers, pairing.unwrapped):
         attributes: dict[str, Any] = {}
         if plan.folded is not None:
-            attributes["pending_clip"] = _folded_clip(plan, write, skipped)
-        elif not is_readable(skipped) and skips_on_device(optimizer, all_on_gpu=bool(plan.short)):
+            attributes["pending_clip"] = _folded_clip(plan, details, write)
+        elif details.outcome.is_known_sound():
+            seen = False
+        elif not is_readable(skipped := details.view("skipped")) and skips_on_device(
+            optimizer, all_on_gpu=bool(plan.short)
+        ):
             if isinstance(optimizer, ClippingOptimizer):
                 attributes["pending_clip"] = PendingClip(None, None, skipped)
             else:
