@@ -233,11 +233,12 @@ class AdamW(ClippingOptimizer):
                     "the gradients were clipped without the GradScaler that now steps them; "
                     "call clipper.step(optimizer, scaler)"
                 )
-            factors = scale.double().reciprocal().reshape(1)
+            factors = scale.double().reciprocal()
             if skipped is not None:  # as in torch's fused AdamW, an overflow writes nothing
                 factors.masked_fill_(move(skipped, factors.device), 1)
         if factors is None:
             return Clip(None, skipped)
+        factors = factors if factors.ndim else factors.reshape(1)
         return Clip(factors, skipped, not pending or pending.writes_back)
 
     def _prepared(self, checked: _Checked) -> tuple[Routes, bool]:

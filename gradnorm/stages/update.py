@@ -20,7 +20,7 @@ class PendingClip(NamedTuple):
 
     factors: Tensor | None  # float64: the coefficient over the loss scale; None if already applied
     slot_of: dict[int, int] | None  # id(parameter) to its factor's index; None if there is one
-    skipped: Tensor  # 0-d bool
+    skipped: Tensor | None  # 0-d bool
     planned: Any = None  # the optimizer's `plan_step`, where nothing can have run since
     writes_back: bool = False  # scale each `.grad` in place too
 
