@@ -15,8 +15,8 @@ from torch import Tensor
 
 import gradnorm
 from gradnorm.diagnose import files
-from gradnorm.diagnose.explain import explain
 from gradnorm.diagnose.history import History
+from gradnorm.diagnose.ledger import findings
 from gradnorm.stages.gather import gather
 from gradnorm.stages.measure import measure
 from gradnorm.stages.statistics import measure_with_statistics
@@ -168,7 +168,7 @@ def main() -> None:
         size = Ring(256, names, options.device).rows.nbytes / 256 / len(names)
         print(f"\nThe ring takes {size:.2f} bytes a parameter and step.")
         history, start = _broken_run(256, len(names)), time.perf_counter()
-        explain(history)
+        findings(history)
         print(
             f"A look at a history of 256 steps took {1e3 * (time.perf_counter() - start):.0f} ms."
         )

@@ -6,19 +6,18 @@ Each run's history is saved once, so that a change of the rules is scored withou
 import argparse
 import statistics
 import tempfile
-from collections.abc import Iterable
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import torch.multiprocessing
 
 from gradnorm.diagnose import files
-from gradnorm.diagnose.explain import Finding, explain
+from gradnorm.diagnose.finding import Finding
 from gradnorm.diagnose.history import History
+from gradnorm.diagnose.ledger import Ledger, latest, most_pressing
 
-from . import injected_runs, natural_runs
-from .natural_runs import FAULTS, RANK_FAULTS, Fault, draw
+from . import injected_runs, natural_runs, sound_runs
+from .natural_runs import FAULTS, RANK_FAULTS, SLOW_FAULTS, Fault, draw
 from .recipes import HELD_OUT, TUNING
 from .tasks import TASKS
 
@@ -32,10 +31,13 @@ class Outcome(NamedTuple):
     @property
     def is_right(self) -> bool:
         found = self.finding
+        if found and self.fault.name == "slow divergence":  # the rate or the weights
+            return found.kind in ("update", "rate", "layer")
+        leeway = 32 if self.fault.name in SLOW_FAULTS else 3
         return bool(
             found
             and found.kind == _KINDS[self.fault.name]
-            and abs(found.step - self.fault.step) <= 3
+            and abs(found.step - self.fault.step) <= leeway
         )
 
     @property
@@ -44,11 +46,11 @@ class Outcome(NamedTuple):
         return bool(found and (found.rank, found.micro_batch) == self.fault[2:4])
 
 
-def _record(recipes: list[str], seeds: list[int], faulty: list[int], folder: Path) -> None:
+def _record(recipes: list[str], faulty: list[int], folder: Path) -> None:
     for recipe in recipes:
-        for seed in seeds:
+        for seed in faulty:
             if not (folder / f"{recipe}.{seed}.sound.pt").exists():
-                natural_runs.record(recipe, seed, seed in faulty, folder)
+                natural_runs.record(recipe, seed, folder)
     last = list(RANK_FAULTS)[-1]
     runs = [(r, s) for r in recipes for s in faulty if not (folder / f"{r}.{s}.{last}.pt").exists()]
     if runs:
@@ -64,29 +66,38 @@ def _without_notes(history: History) -> History:
     return History(**kept)
 
 
-def _count_alarms(histories: dict[str, History], what: str = "sound runs") -> None:
-    """A user may ask at any step, so each run is judged as it stood at every fourth."""
-    alarms = 0
-    for name, history in histories.items():
-        found = (explain(history.until(end)) for end in range(4, len(history.steps) + 1, 4))
-        if finding := next(filter(None, found), None):
-            alarms += 1
-            print(f"False alarm in {name}: {finding.summary}")
-    print(f"\n{alarms} of {len(histories)} {what} raised an alarm.\n")
+def _judged(history: History, period: int = 16) -> list[Finding]:
+    """Return the findings of a user who asks a Clipper with the usual history every few steps."""
+    ledger, steps = Ledger(), len(history.steps)
+    for end in *range(period, steps, period), steps:
+        ledger.judge(history.part(max(0, end - 256), end))
+    return ledger.findings()
 
 
-def _sound_runs(runs: Iterable[tuple[str, int]], folder: Path) -> dict[str, History]:
-    return {f"{name}.{seed}": files.load(folder / f"{name}.{seed}.sound.pt") for name, seed in runs}
+def score_sound(kinds: list[str], seed: int, folder: Path) -> None:
+    lines, totals = [], torch.zeros(5, dtype=torch.int64)
+    for kind in kinds:
+        counts = torch.zeros_like(totals)
+        for history in map(files.load, sound_runs.record(kind, seed, folder)):
+            noted, bare = _judged(history), _judged(_without_notes(history))
+            facts = [sum(each.certain for each in found) for found in (noted, bare)]
+            hints = len(noted) - facts[0], len(bare) - facts[1]
+            counts += torch.tensor([len(history.steps), *facts, *hints])
+            for each in dict.fromkeys(f"{x.kind}: {x.summary}" for x in noted + bare):
+                print(f"False alarm in {kind}, {each}")
+        totals += counts
+        lines.append([kind, *counts.tolist()])
+    print("\n| Kind | Steps | Facts | Without notes | Hints | Without notes |\n" + "|---" * 6 + "|")
+    for line in *lines, ["all", *totals.tolist()]:
+        print(f"| {' | '.join(map(str, line))} |")
 
 
-def score_natural(recipes: list[str], seeds: list[int], faulty: list[int], folder: Path) -> None:
-    _count_alarms(sound := _sound_runs(product(recipes, seeds), folder))
-    bare = {name: _without_notes(history) for name, history in sound.items()}
-    _count_alarms(bare, "sound runs without their losses and passes")
+def score_natural(recipes: list[str], faulty: list[int], folder: Path) -> None:
     outcomes = []
     for recipe, seed in ((recipe, seed) for recipe in recipes for seed in faulty):
         for fault in *draw(recipe, seed, list(FAULTS)), *draw(recipe, seed, list(RANK_FAULTS), 2):
-            found = explain(files.load(folder / f"{recipe}.{seed}.{fault.name}.pt"))
+            every = _judged(files.load(folder / f"{recipe}.{seed}.{fault.name}.pt"))
+            found = most_pressing(every) or latest(every)
             outcomes.append(Outcome(fault, found))
             if not outcomes[-1].is_right:
                 seen = found and f"{found.kind}: {found.summary}"
@@ -108,7 +119,6 @@ def score_injected(tasks: list[str], seeds: list[int], folder: Path) -> None:
         if not (folder / f"{task}.{seed}.json").exists():
             injected_runs.record(task, seed, folder)
         outcomes += injected_runs.outcomes(task, seed, folder)
-    _count_alarms(_sound_runs(runs, folder))
     print("| Fault | Injected | Noticed | Right layer | Steps off, median | Steps off, most |")
     print("|---|---|---|---|---|---|")
     for kind in [*injected_runs.KINDS, "all"]:
@@ -123,13 +133,20 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default="results/faults", help="for the histories")
     parser.add_argument("--tuning", action="store_true", help="the runs to set the rules on")
     parser.add_argument("--seed", type=int, default=100, help="the first of the held-out runs")
+    parts = ["sound", "natural", "injected"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()
-    recipes, first, count = (TUNING, 0, 4) if options.tuning else (HELD_OUT, options.seed, 8)
-    seeds = list(range(first, first + count))
-    _record(list(recipes), seeds, seeds[:2], options.folder)
-    score_natural(list(recipes), seeds, seeds[:2], options.folder)
-    tasks, seeds = (list(TASKS)[:3], [1]) if options.tuning else (list(TASKS), seeds[:3])
-    score_injected(tasks, seeds, options.folder / "injected")
+    first, folder = 0 if options.tuning else options.seed, options.folder
+    if "sound" in options.parts:
+        kinds = sound_runs.TUNING if options.tuning else sound_runs.HELD_OUT
+        score_sound(list(kinds), first, folder / "sound")
+    if "natural" in options.parts:
+        recipes, seeds = list(TUNING if options.tuning else HELD_OUT), [first, first + 1]
+        _record(recipes, seeds, folder)
+        score_natural(recipes, seeds, folder)
+    if "injected" in options.parts:
+        tasks = list(TASKS)[:3] if options.tuning else list(TASKS)
+        score_injected(tasks, [1] if options.tuning else [first], folder / "injected")
 
 
 if __name__ == "__main__":

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 import gradnorm
 from gradnorm.diagnose import files
-from gradnorm.diagnose.explain import explain
 from gradnorm.diagnose.history import History
+from gradnorm.diagnose.ledger import findings, latest
 
 from .tasks import TASKS, Task
 
@@ -143,7 +143,7 @@ def record(
 def outcomes(name: str, seed: int, folder: Path) -> Iterator[Outcome]:
     for fields, located in json.loads((folder / f"{name}.{seed}.json").read_text()):
         fault = Fault(*fields)
-        finding = explain(files.load(folder / f"{name}.{seed}.{fault.kind}.pt"))
+        finding = latest(findings(files.load(folder / f"{name}.{seed}.{fault.kind}.pt")))
         named = next(iter(finding.suspects), None) if finding else None
         # As a user would, who is told that the gradients cannot show where it arose.
         named = located if "gradnorm.locate" in str(finding) else named

@@ -34,9 +34,16 @@ FAULTS = {
     "fp16 underflow": "underflow",
     "fp16 overflow": "overflow",
     "expert or layer dies": "dead",
+    "rate of 0": "not_updating",
+    "optimizer holds half": "not_updating",
+    "eps far too large": "not_updating",
+    "slow divergence": "update",
+    "data that stays corrupt": "batch",
 }
 RANK_FAULTS = {"junk on one rank": "batch", "NaN on one rank": "batch"}
 STEPS, _STEPS_AFTER, _PASSES = 120, 16, 4
+SLOW_FAULTS = "rate of 0", "optimizer holds half", "eps far too large", "slow divergence"
+_FROM_THE_START = "rate too high from the start", "optimizer holds half", "eps far too large"
 
 
 class Fault(NamedTuple):
@@ -65,7 +72,9 @@ class Run:
     def _loss(self, fault: Fault | None, index: int) -> Tensor:
         name = fault.name if fault else ""
         is_hit = fault and fault[1:4] == (self.steps, self.rank, index)
-        inputs, labels = RECIPES[self.recipe].batch(junk=bool(is_hit) and "junk" in name)
+        is_junk = is_hit and "junk" in name
+        is_junk = is_junk or (fault and "corrupt" in name and index == fault.micro_batch)
+        inputs, labels = RECIPES[self.recipe].batch(junk=bool(is_junk))
         weights = torch.ones(labels.shape)
         if is_hit and "NaN" in name:  # a pixel, or for text a token's weight in the loss
             (inputs if inputs.is_floating_point() else weights).view(-1)[:8] = math.nan
@@ -85,12 +94,14 @@ class Run:
         """Take a step. `fault` is one that has begun."""
         name, rate = fault.name if fault else "", self.peak
         if fault and name.startswith("rate"):
-            rate *= 20 * 5**fault.size
+            rate *= 20 * 5**fault.size * (name != "rate of 0")
+        elif fault and name == "slow divergence":  # a schedule that climbs where it should fall
+            rate *= 1.1 ** (self.steps - fault.step)
         if name != "rate too high from the start":
             rate *= schedule(self.steps, self.warm_up, 2 * STEPS)
         self.optimizer.param_groups[0]["lr"] = rate
         if name != "zero_grad forgotten":
-            self.optimizer.zero_grad()
+            self.model.zero_grad()
         share = 1 / self.passes
         if fault and name == "fp16 underflow":  # no loss scale, and a mean over 4M to 16M labels
             share = int(RECIPES[self.recipe].batch()[1].ne(IGNORED).sum()) / 2 ** (
@@ -116,6 +127,13 @@ class Run:
             layer.register_forward_hook(lambda module, inputs, output: output.detach())
         elif fault.name == "frozen layer":
             layer.requires_grad_(False)
+        elif fault.name == "optimizer holds half":
+            parameters = list(self.model.parameters())
+            self.optimizer = RECIPES[self.recipe].optimizer(parameters[len(parameters) // 2 :])
+        elif fault.name == "eps far too large":
+            self.optimizer = torch.optim.AdamW(
+                self.model.parameters(), eps=10 ** (1 + 7 * fault.size)
+            )
         elif fault.name == "expert or layer dies":
             _kill(layer)
         elif fault.name == "fp16 overflow":  # as when a checkpoint from bf16 is resumed in fp16
@@ -138,7 +156,7 @@ def _kill(layer: nn.Module) -> None:
 
 def _suffer(run: Run, fault: Fault, folder: Path, stem: str) -> None:
     run.begin(fault)
-    for _ in range(_STEPS_AFTER + 16 * (fault.step == 0)):
+    for _ in range(64 if fault.name in SLOW_FAULTS else _STEPS_AFTER + 16 * (fault.step == 0)):
         run.step(fault)
     if run.rank == 0:
         run.clipper.save_history(folder / f"{stem}.{fault.name}.pt")
@@ -147,16 +165,16 @@ def _suffer(run: Run, fault: Fault, folder: Path, stem: str) -> None:
 def draw(recipe: str, seed: int, names: list[str], ranks: int = 1) -> Iterator[Fault]:
     for name in names:
         dice = random.Random(f"{recipe} {seed} {name}")
-        step = 0 if "from the start" in name else dice.randrange(40, 100 if ranks == 1 else 50)
+        step = 0 if name in _FROM_THE_START else dice.randrange(40, 100 if ranks == 1 else 50)
         place = dice.randrange(ranks), dice.randrange(_PASSES // ranks)
         yield Fault(name, step, *place, size=dice.random())
 
 
-def record(recipe: str, seed: int, with_faults: bool, folder: Path) -> None:
+def record(recipe: str, seed: int, folder: Path) -> None:
     """Save the history of a sound run, and of each fault that branches off it."""
-    warnings.filterwarnings("ignore", "this run has stopped learning")
+    warnings.filterwarnings("ignore", "gradnorm: ")
     run, stem = Run(recipe, seed), f"{recipe}.{seed}"
-    faults = list(draw(recipe, seed, list(FAULTS))) if with_faults else []
+    faults = list(draw(recipe, seed, list(FAULTS)))
     for step in range(STEPS):
         for fault in faults:
             if fault.step == step:
@@ -169,6 +187,7 @@ def record(recipe: str, seed: int, with_faults: bool, folder: Path) -> None:
 def record_on_ranks(rank: int, runs: list[tuple[str, int]], folder: Path, store: str) -> None:
     """Save the histories of faults on one of two ranks, under DDP."""
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "gradnorm: ")
     dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=rank)
     for recipe, seed in runs:
         for fault in draw(recipe, seed, list(RANK_FAULTS), ranks=2):

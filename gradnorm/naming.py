@@ -21,6 +21,12 @@ def spellings(name: str) -> tuple[str, ...]:
     return name, bare, bare.removeprefix("module."), _DDP.sub("", bare)
 
 
+def plain_name(name: str) -> str:
+    """A name without what wrappers have added. That of a later pipeline stage keeps its prefix."""
+    part = re.match(r"_part\d+\.", name)
+    return (part[0] if part else "") + spellings(name)[2]
+
+
 class Patterns:
     """Matches names against `fnmatch` patterns, without trying each of a thousand on each name."""
 

@@ -1,5 +1,6 @@
 """Moving, uploading and unwrapping tensors."""
 
+import ctypes
 import sys
 from array import array
 from collections.abc import Callable, Iterable, Sequence
@@ -77,6 +78,12 @@ def upload(data: bytes, device: torch.device) -> Tensor:
         if torch.cuda.is_current_stream_capturing():
             _captured.append(host)
     return move(host, device)
+
+
+def bytes_of(tensor: Tensor) -> bytes:
+    """The elements of a CPU tensor, in row-major order."""
+    tensor = tensor.contiguous()
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
 def upload_ints(values: Iterable[int], device: torch.device) -> Tensor:

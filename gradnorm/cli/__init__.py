@@ -14,7 +14,7 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", title="other commands")
     about = "say what a saved history points to, and draw it on a page that works offline"
     command = commands.add_parser("report", help=about, description=about)
-    command.add_argument("path", type=Path, help="a history, or a history_dir for its newest")
+    command.add_argument("path", type=Path, help="a history, a log, or a history_dir")
     command.add_argument("-o", "--out", type=Path, help="the page; by default beside the history")
     commands.add_parser("build-reader", help=build_reader.ABOUT, description=build_reader.ABOUT)
     about = "start a Python program as `python` would, after gradnorm.install()"

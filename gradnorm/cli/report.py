@@ -1,22 +1,35 @@
-"""`gradnorm report`: prints what a saved history points to, and draws it."""
+"""`gradnorm report`: prints what a log or a saved history points to, and draws it."""
 
 import os
 import re
 import sys
 from pathlib import Path
 
-from ..diagnose import files
-from ..diagnose.explain import findings, latest
+from ..diagnose import files, log
+from ..diagnose.ledger import Ledger
 from ..diagnose.trouble import FEWEST_STEPS
 
 _OWN_PAGE = re.compile(rb'\n<title>gradnorm: .*</title>\n<link rel="icon" href="data:,">\n')
 
 
 def _newest(folder: Path) -> Path:
-    found = list(folder.glob(files.name_for("*")))
+    """Return the run that was written last, and name the others."""
+    logs = {path: start for path, start in log.logs_in(folder).items() if not start["rank"]}
+    continued = {start["continues"] for start in logs.values()}
+    found = [*(path for path in logs if path.name not in continued), *folder.glob("history-*.pt")]
     if not found:
-        raise ValueError(f"{folder} holds no history; a Clipper saves one when it notices trouble")
-    return max(found, key=lambda path: (path.stat().st_mtime_ns, path))
+        raise ValueError(f"{folder} holds no history; give it to a Clipper as its history_dir")
+    *others, newest = sorted(found, key=lambda path: (path.stat().st_mtime_ns, path))
+    if others:
+        _say(f"This is the latest of {len(found)}. The others: {', '.join(x.name for x in others)}")
+    return newest
+
+
+def _read(path: Path) -> log.Run:
+    if path.suffix == ".log":
+        return log.read_run(path)
+    (ledger := Ledger()).judge(history := files.load(path))
+    return log.Run(history, history, ledger)
 
 
 def _say(text: str) -> None:
@@ -40,14 +53,14 @@ def _is_replaceable(out: Path) -> bool:
 def _report(path: Path, out: Path | None) -> None:
     path = _newest(path) if path.is_dir() else path
     out = out or path.with_suffix(".html")
-    history = files.load(path)
+    lines, history, ledger = _read(path)
     if not len(history.steps) or not history.names:
         raise ValueError(f"{path} was saved before the first step, so it holds nothing")
-    found, summary = findings(history), "Nothing stands out."
-    if len(history.steps) <= FEWEST_STEPS:
+    found, summary = ledger.findings(), "Nothing stands out."
+    if len(lines.steps) <= FEWEST_STEPS:
         summary = "Nothing stands out, but these are too few steps to judge a norm by its past."
     text = "\n\n".join(map(str, found)) or summary
-    _say(f"{path}: {history.describe()}\n{text}")
+    _say(f"{path}: {lines.describe(len(history.names))}\n{text}")
     if not _is_replaceable(out):
         raise ValueError(
             f"the page would overwrite {out}, which gradnorm did not draw; give another name to -o"
@@ -56,7 +69,7 @@ def _report(path: Path, out: Path | None) -> None:
         from ..diagnose.page import page
     except ModuleNotFoundError as error:
         raise ValueError(f'the page needs {error.name}: pip install "gradnorm[report]"') from error
-    html = page(history, found, latest(found), summary)
+    html = page(history, lines, found, summary)
     files.write_atomically(out, html.encode(errors="backslashreplace"), source=path)
     _say(f"Wrote {out}")
 

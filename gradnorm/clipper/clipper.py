@@ -17,8 +17,9 @@ from .. import arguments
 from ..arguments import Number, Threshold
 from ..backends.base import Write
 from ..diagnose import files
-from ..diagnose.explain import Finding, explain, findings
+from ..diagnose.finding import Finding
 from ..diagnose.history import History
+from ..diagnose.ledger import most_pressing
 from ..distributed.topology import Group
 from ..model.followed import FollowedModel
 from ..model.parameters import first_reading
@@ -27,6 +28,7 @@ from ..pipeline import GradOf
 from ..policies.base import Fixed, PerTensor, Policy
 from ..policies.groups import DEFAULT
 from ..policies.tree import clipping_part, with_clipping_part
+from ..record.diagnosis import Diagnosis
 from ..record.recorder import Recorder
 from ..stepping.closures import calls_closure_first, step_with_closure
 from ..stepping.pairing import listed_optimizers
@@ -71,7 +73,7 @@ class Clipper:
         restart_after: a policy whose learnt threshold has left under a quarter of the norm for so
             many steps in a row starts afresh. None turns that off.
         history: how many steps of each parameter's norm to keep, for `explain`. 0 keeps none.
-        history_dir: a folder in which rank 0 saves the history when there is trouble.
+        history_dir: a folder for a log of the whole run, which `gradnorm report` draws.
         statistics: whether reports give each gradient's largest magnitude and counts.
         micro_batches: whether to measure each backward pass on each rank too, so that `explain`
             can name the one that held a bad batch.
@@ -309,17 +311,20 @@ class Clipper:
         return None
 
     def explain(self) -> Finding | None:
-        """Find the latest trouble in the history. It waits for the device, but for no other rank.
+        """Return the latest fact, or else the latest hint that is still going on.
+
+        It waits for the device, but for no other rank.
 
         Returns:
-            None if nothing stands out. Otherwise `step` is where it began, `suspects` are names of
-            parameters, likeliest first, `kind` and `advice` say what it is and what to do, and
-            `str()` describes it. `rank`, `micro_batch` and `label` name a batch that stood out.
+            None if there is neither. `certain` tells a fact from a hint, `step` is where it
+            began, `suspects` are names of parameters, likeliest first, `kind` and `advice` say what
+            it is and what to do, and `str()` describes it. `rank`, `micro_batch` and `label` name a
+            batch that stood out.
 
         Example:
             >>> model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
             >>> clipper = gradnorm.Clipper(model)
-            >>> for step in range(20):
+            >>> for step in range(16):
             ...     model.zero_grad()
             ...     model(torch.ones(2)).backward()
             ...     model[0].bias.grad *= 1000 if step == 15 else 1
@@ -328,18 +333,18 @@ class Clipper:
             >>> finding.step, finding.suspects
             (15, ['0.bias'])
         """
-        history = self._history()
-        if not len(history.steps):
+        found = self.findings()
+        if self._diagnosis.ledger.judged < 0:
             warn_user("explain() has no steps to look at yet")
-        return explain(history)
+        return most_pressing(found)
 
     def findings(self) -> list[Finding]:
-        """Find all troubles in the history. It waits for the device, but for no other rank.
+        """Return all facts and hints so far. It waits for the device, but for no other rank.
 
         Returns:
             Findings like that of `explain`, oldest first.
         """
-        return findings(self._history())
+        return self._diagnosis.findings()
 
     def save_history(self, path: str | os.PathLike[str]) -> None:
         """Write the history for `gradnorm report`. Every rank has all ranks' norms.
@@ -350,9 +355,13 @@ class Clipper:
         files.save(self._history(), Path(path).expanduser())
 
     def _history(self) -> History:
+        return self._diagnosis.history()
+
+    @property
+    def _diagnosis(self) -> Diagnosis:
         if self._recorder.diagnosis is None:
             raise RuntimeError("this Clipper keeps no history; construct it with history=256")
-        return self._recorder.diagnosis.history()
+        return self._recorder.diagnosis
 
     def state_dict(self) -> dict[str, Any]:
         """Return what a resumed run needs. Settings are not part of it.
@@ -373,6 +382,8 @@ class Clipper:
                 and a warning says which.
         """
         strict, saved = arguments.flag(strict, "strict"), state_dicts.parse(state_dict)
+        if diagnosis := self._recorder.diagnosis:
+            diagnosis.flush()
         counters, notes = state_dicts.load(self._stepper.state, saved, strict=strict)
         self._recorder.restart(counters)
         if notes:
@@ -389,7 +400,17 @@ def has_other_ranks(clipper: Clipper) -> bool:
     return bool(clipper._stepper.model.parameters.pipeline.groups())
 
 
-def number_latest_step(clipper: Clipper, number: int) -> None:
-    """Make findings and saved histories use a trainer's number for the step just taken."""
-    if journal := clipper._recorder.journal:
-        journal.renumber_latest(number)
+def adapt(clipper: Clipper) -> None:
+    """Leave it to `number_latest_step` to look at each step."""
+    if diagnosis := clipper._recorder.diagnosis:
+        diagnosis.is_adapted = True
+
+
+def number_latest_step(clipper: Clipper, number: int, *, skipped: bool) -> str | None:
+    """Give the step just taken a trainer's number. After a skip, returns its finding in brief."""
+    if not (diagnosis := clipper._recorder.diagnosis):
+        return None
+    diagnosis.journal.renumber_latest(number)
+    diagnosis.after_step(may_sync=skipped)
+    finding = most_pressing(diagnosis.findings()) if skipped else None
+    return diagnosis.in_brief(finding) if finding and finding.ongoing else None

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..diagnose.explain import Finding
 from ..diagnose.layers import layer_of
 from ..distributed import wire
+from ..naming import plain_name
 from ..stages.decide import Outcome
 from ..stepping.details import Details, Labels
 from ..tensors import move
@@ -188,13 +188,14 @@ class Report:
 
         Args:
             prefix: the start of every key.
-            layer_of: gives the layer of a parameter's name.
+            layer_of: gives the layer of a parameter's name, which comes without wrappers' prefixes.
 
         Returns:
             "norm", "skipped", and the smallest "max_norm" and "coefficient". With groups, also
             each one's figures under "group/", and with `per_parameter` each layer's norm under
             "layer/". With `statistics`, "zero_share" is the share of all elements that are zero,
-            and "zero_gradients" counts the gradients that are all zeros.
+            and "zero_gradients" counts the gradients that are all zeros. Every 16th step has
+            "update_ratio", and "weight_norm" unless the weights are sharded.
         """
         host = self._fetch()
         found = {
@@ -205,11 +206,19 @@ class Report:
         }
         if host.zeros:
             found["zero_share"], found["zero_gradients"] = host.zeros
+        ratio, norms = getattr(self._details, "weights", None) or (
+            None,
+            None,
+        )  # old pickles lack it
+        if ratio is not None:
+            found["update_ratio"] = ratio.item()
+        if norms is not None:
+            found["weight_norm"] = _combined(norms.abs().tolist(), self._details.labels.p)
         for label, figures in host.groups.items():
             found |= {f"group/{label}/{key}": value for key, value in figures._asdict().items()}
         layers = defaultdict(list)
         for name, norm in host.norms.items():
-            layers[layer_of(name)].append(norm)
+            layers[layer_of(plain_name(name))].append(norm)
         p = self._details.labels.p
         found |= {f"layer/{layer}": _combined(members, p) for layer, members in layers.items()}
         return {prefix + key: value for key, value in found.items()}
@@ -292,9 +301,7 @@ def describe_faults(report: Report, most: int = 10) -> str:
     return f"NaN or inf in the gradients of {', '.join(places)}{more}"
 
 
-def describe_skip(report: Report, explain: Callable[[], Finding | None]) -> str:
-    """Say why the latest step was skipped, beginning with what the history shows."""
-    cause = f"the norm {report.total_norm.item():.4g} is a spike"
-    cause = describe_faults(report) if report.found_nonfinite else cause
-    finding = explain() if report._details.labels.has_history else None
-    return f"{finding.summary} In this step: {cause}" if finding and finding.ongoing else cause
+def describe_skip(report: Report) -> str:
+    if report.found_nonfinite:
+        return describe_faults(report, most=2)
+    return f"the norm {report.total_norm.item():.4g} is a spike"

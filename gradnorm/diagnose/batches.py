@@ -8,11 +8,17 @@ from torch import Tensor
 
 from .finding import Cause, times
 from .history import History
-from .trouble import USUAL_STEPS
+from .trouble import FEWEST_STEPS, USUAL_STEPS
 
 _APART = 3  # times the next largest norm. Sound passes do this too, so it only explains an alarm.
+_FAR_APART = 5  # times as far above the others as the largest pass usually is
 _FEWEST_LOSSES = 16  # steps, before a loss can be judged
 _OVER_RECORD, _OVER_USUAL = 1.6, 5  # times the largest and the median excess of recent steps
+
+
+def _recent(values: Tensor, length: int) -> Tensor:
+    """Return [T, length]: the values before each."""
+    return torch.nn.functional.pad(values, (length, -1), value=math.nan).unfold(0, length, 1)
 
 
 def _losses(history: History) -> Tensor:
@@ -24,15 +30,11 @@ def loss_spikes(history: History) -> Tensor:
     """Return [T, P]: which losses are far above the usual, by more than any recent one was."""
     losses, window = _losses(history), 2 * USUAL_STEPS
 
-    def recent(values: Tensor, length: int) -> Tensor:
-        padded = torch.nn.functional.pad(values, (length, -1), value=math.nan)
-        return padded.unfold(0, length, 1)
-
     losses = losses.nan_to_num(math.nan, math.nan, math.nan)
-    usual = recent(losses.nanmedian(1).values, 5).nanmedian(1).values
+    usual = _recent(losses.nanmedian(1).values, 5).nanmedian(1).values
     excess, worst = losses - usual[:, None], usual.nan_to_num(-math.inf).cummax(0).values
     sizes = excess.abs().nan_to_num(-1).amax(1)
-    past = recent(sizes.where(sizes >= 0, math.nan), window)
+    past = _recent(sizes.where(sizes >= 0, math.nan), window)
     bar = (_OVER_USUAL * past.nanmedian(1).values).maximum(usual.abs() / 5)
     spikes = (excess > bar[:, None]) & (past.isfinite().sum(1) >= _FEWEST_LOSSES)[:, None]
     for row in spikes.any(1).nonzero()[:, 0].tolist():
@@ -64,6 +66,23 @@ def _standing_out(history: History, row: int, by_loss: Tensor) -> tuple[Tensor, 
     count = int(gaps.argmax()) + 1
     ratio = times(float(ordered[0] / ordered[count]))
     return norms >= ordered[count - 1], f"had {ratio} times the norm of the other passes"
+
+
+def odd_passes(history: History, spikes: Tensor) -> Tensor:
+    """Return [T]: the steps in which one pass had a norm far above the others', and it showed."""
+    norms = history.pass_norms.nan_to_num(math.nan, math.nan).where(
+        history.pass_ranks >= 0, math.nan
+    )
+    if norms.shape[1] < 2:
+        return torch.zeros_like(history.skipped)
+    largest, at = norms.nan_to_num(0).max(1, keepdim=True)
+    apart = largest[:, 0] / norms.scatter(1, at, math.nan).nanmedian(1).values
+    usual = _recent(history.total_norm, USUAL_STEPS).nanmedian(1).values
+    is_known = _recent(history.total_norm, USUAL_STEPS).isfinite().sum(1) >= FEWEST_STEPS
+    rise, usual_apart = history.total_norm / usual, _recent(apart, USUAL_STEPS).nanmedian(1).values
+    by_norm = (apart > _FAR_APART * usual_apart) & (rise > _APART)
+    with_loss = spikes.gather(1, at)[:, 0] & (apart > 1)
+    return is_known & (by_norm | with_loss)
 
 
 def has_passes(history: History, row: int) -> bool:

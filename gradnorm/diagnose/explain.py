@@ -1,18 +1,18 @@
-"""From a history to its findings. The modules that it imports each know one kind of evidence."""
+"""From a history to the causes of its troubles. Each import knows one kind of evidence."""
 
 import torch
 from torch import Tensor
 
-from .batches import has_passes, loss_spikes, place_of, rank_causes
-from .finding import Cause, Finding, finding_of
+from .batches import has_passes, loss_spikes, odd_passes, place_of, rank_causes
+from .experts import dead_experts
+from .finding import Cause
 from .growth import grown_weights, growth_causes
 from .history import History
 from .origin import LOCATE, nonfinite_cause, rise_cause
-from .rates import loss_bar, rate_causes
+from .rates import after_resume, jumps, loss_bar, rate_causes
 from .stalls import pile_ups, stalls
-from .trouble import USUAL_STEPS, logs_of, routine_overflows, troubled_steps
-
-__all__ = ["Finding", "explain", "findings", "latest"]
+from .trouble import FEWEST_STEPS, USUAL_STEPS, logs_of, routine_overflows, troubled_steps
+from .updates import large_updates, not_updating
 
 _LONGEST_PAUSE = 3  # sound steps within one spell of trouble
 _HARMLESS = 20  # times the usual total norm, if it was clipped and the loss took no notice
@@ -56,6 +56,13 @@ def _broken(history: History, cause: Cause | None, broken: list[int]) -> Cause:
     return cause._replace(text=cause.text + text)
 
 
+def _has_diverged(history: History, row: int) -> bool:
+    """Whether the weights were already on their way, so that any batch would have set it off."""
+    return bool(grown_weights(history, row)[1]) or any(
+        cause.start < row <= cause.last + USUAL_STEPS for cause in large_updates(history)
+    )
+
+
 def _placed(history: History, cause: Cause, spikes: Tensor) -> Cause:
     """Blame the data if one pass stands out, or if the loss jumped for one step."""
     row, step = cause.start, int(history.steps[cause.start])
@@ -64,14 +71,17 @@ def _placed(history: History, cause: Cause, spikes: Tensor) -> Cause:
         return cause._replace(
             text=f"{cause.text} {where}".strip(), rank=rank, micro_batch=micro_batch
         )
-    if where and cause.kind != "overflow":
+    if where and cause.kind != "overflow" and not _has_diverged(history, row):
         if cause.kind == "layer" and not spikes[row].any():
             text = f"{cause.text} {where} That may be its data, or that layer's answer to it."
             return cause._replace(kind="batch", text=text, rank=rank, micro_batch=micro_batch)
         text = f"At step {step} a part of the batch stood out. {where}"
-        return Cause("batch", row, cause.last, text, {}, rank, micro_batch)
+        return cause._replace(
+            kind="batch", text=text, evidence={}, rank=rank, micro_batch=micro_batch
+        )
     after = history.loss[row + 1 : row + 1 + _LONGEST_PAUSE]
-    if spikes[row].any() and (after < (history.loss[row] + loss_bar(history, row)) / 2).any():
+    is_back = (after < (history.loss[row] + loss_bar(history, row)) / 2).any()
+    if spikes[row].any() and is_back and cause.last == row and not cause.certain:
         text = f"At step {step} the loss jumped to {history.loss[row]:.3g}, and came back."
         return Cause("batch", row, cause.last, text + " That points to the batch.")
     if has_passes(history, row) and cause.kind == "spike":
@@ -79,10 +89,12 @@ def _placed(history: History, cause: Cause, spikes: Tensor) -> Cause:
     return cause
 
 
-def _spells(rows: list[int]) -> list[list[int]]:
+def _spells(rows: list[int], nonfinite: Tensor) -> list[list[int]]:
+    """A rise may pause and go on. Bad batches with a sound step between them are two troubles."""
     spells: list[list[int]] = []
     for row in rows:
-        if spells and row - spells[-1][-1] <= _LONGEST_PAUSE + 1:
+        may_pause = bool(spells) and len(spells[-1]) > 1 and not nonfinite[spells[-1][0]]
+        if spells and row - spells[-1][-1] <= 1 + _LONGEST_PAUSE * may_pause:
             spells[-1].append(row)
         else:
             spells.append([row])
@@ -97,12 +109,12 @@ def _loud_causes(history: History) -> list[Cause]:
     logs = logs_of(torch.cat([history.norms, history.total_norm[:, None]], 1)[rows])
     nonfinite, spikes = ~history.total_norm[rows].isfinite(), loss_spikes(history)
     by_norm = troubled_steps(logs, nonfinite | history.skipped[rows], int(history.steps[0]))
-    by_loss = (spikes.any(1) | (history.has_loss & ~history.loss.isfinite()))[rows]
+    by_pass = odd_passes(history, spikes)[rows]
     causes: list[Cause] = []
     ended = 0
-    for spell in _spells((by_norm | by_loss).nonzero()[:, 0].tolist()):
+    for spell in _spells((by_norm | by_pass).nonzero()[:, 0].tolist(), nonfinite):
         # A rise that did no harm is no part of the damage that happens to follow it.
-        damage = next((at for at, row in enumerate(spell) if by_loss[row] or nonfinite[row]), None)
+        damage = next((at for at, row in enumerate(spell) if by_pass[row] or nonfinite[row]), None)
         if damage != 0 and _is_harmless(history, rows[spell[:damage]].tolist()):
             if damage is None:
                 continue
@@ -114,24 +126,30 @@ def _loud_causes(history: History) -> list[Cause]:
         cause = rise_cause(history, rows[since:], logs[since:, :-1], rising) if rising else None
         logs[spell] = torch.nan  # trouble is no measure for what follows
         ended, step = spell[-1], int(history.steps[first])
-        if by_loss[spell[0]] and spell[0] not in broken and not (cause and cause.start == first):
-            text = f"At step {step} the loss was {history.loss[first]:.3g}, far from the usual."
-            cause = Cause("spike", first, last, text)
+        if by_pass[spell[0]] and spell[0] not in broken and not (cause and cause.start == first):
+            cause = Cause("spike", first, last, f"At step {step} one backward pass stood out.")
         if broken:
             cause = _broken(history, cause, rows[broken].tolist())
         elif not cause:
-            cause = Cause("spike", first, last, f"Step {step} was skipped for its norm.")
-        while causes and causes[-1].kind == "layer" and cause.start <= causes[-1].last:
+            what = "was skipped for its norm" if history.skipped[first] else "had an unusual norm"
+            cause = Cause("spike", first, last, f"Step {step} {what}.")
+        is_fact = bool(broken) or bool(history.skipped[rows[spell]].any())
+        while (
+            causes
+            and causes[-1].kind == "layer"
+            and not causes[-1].certain
+            and cause.start <= causes[-1].last
+        ):
             causes.pop()  # a slow rise crosses the bar several times
-        causes.append(_placed(history, cause._replace(last=last), spikes))
-    alarms = {row: place_of(history, row, spikes)[0] for row in rows[by_norm | by_loss].tolist()}
+        causes.append(_placed(history, cause._replace(last=last, certain=is_fact), spikes))
+    alarms = {row: place_of(history, row, spikes)[0] for row in rows[by_norm | by_pass].tolist()}
     return causes + rank_causes(history, {k: v for k, v in alarms.items() if v is not None})
 
 
 def _follows_from(later: Cause, earlier: Cause) -> bool:
     """Whether `later` is a symptom of `earlier`, which is the better explanation."""
     if earlier.kind == "rate":
-        is_own = later.kind in ("rank", "zero_grad", "detached")
+        is_own = later.kind in ("rank", "zero_grad", "detached", "not_updating")
         return (
             not is_own
             and earlier.start - 2 * _LONGEST_PAUSE <= later.start <= earlier.last + USUAL_STEPS
@@ -145,42 +163,41 @@ def _follows_from(later: Cause, earlier: Cause) -> bool:
         )
         return (
             later.kind in ("layer", "spike", "batch")
+            and not later.certain
             and (is_swamped or is_near)
             and (later.micro_batch is None or abs(later.start - earlier.start) <= _LONGEST_PAUSE)
         )
     return False
 
 
-def findings(history: History) -> list[Finding]:
-    """Return all troubles, oldest first."""
-    if not len(history.steps) or not history.names:
+def causes_in(history: History, past: History | None) -> list[tuple[History, Cause]]:
+    """Return all troubles, oldest first, each with the history whose rows it speaks of."""
+    if not history.names:
         return []
     causes: list[Cause] = []  # the better explanations come first
+    resumed = []
+    if past and len(past.steps) and history.steps[0] - past.steps[-1] <= _LOOK_BACK // 16:
+        both, before = after_resume(past, history), len(past.steps)
+        resumed = [(both, each) for each in jumps(both) if 0 <= each.start - before < FEWEST_STEPS]
     for cause in (
         *rate_causes(history),
         *pile_ups(history),
         *stalls(history),
+        *not_updating(history),
+        *dead_experts(history),
         *_loud_causes(history),
+        *large_updates(history),
     ):
         at = next((at for at, each in enumerate(causes) if _follows_from(cause, each)), None)
         if at is None:
             causes.append(cause)
         elif causes[at].kind == "rate":
             text = causes[at].text
-            if cause.kind in ("dead", "no_gradient", "underflow"):
+            if cause.kind in ("dead", "no_gradient", "underflow") or cause.certain:
                 text += f" {cause.text}"
-            causes[at] = causes[at]._replace(last=max(causes[at].last, cause.last), text=text)
+            last, certain = max(causes[at].last, cause.last), causes[at].certain or cause.certain
+            causes[at] = causes[at]._replace(last=last, text=text, certain=certain)
     for cause in growth_causes(history):  # the gradients date it better, if they show it at all
         if not any(each.start <= cause.last and cause.start <= each.last for each in causes):
             causes.append(cause)
-    return [finding_of(history, cause) for cause in sorted(causes, key=lambda each: each.start)]
-
-
-def latest(found: list[Finding]) -> Finding | None:
-    """Return the trouble that showed last. One rank's many troubles say more than the last one."""
-    return max(found, key=lambda f: (f.last_step, f.kind == "rank", f.step), default=None)
-
-
-def explain(history: History) -> Finding | None:
-    """Return the latest trouble, or None if no step stands out."""
-    return latest(findings(history))
+    return resumed + [(history, cause) for cause in sorted(causes, key=lambda each: each.start)]

@@ -22,11 +22,6 @@ _PARTIAL = ".{}.partial"
 _ABANDONED_AFTER = 3600  # seconds without a write, which no living writer takes
 
 
-def name_for(step: int | str) -> str:
-    """Return the name, in a `history_dir`, of the file for trouble that began at this step."""
-    return f"history-{step}.pt"
-
-
 def _remove_abandoned(folder: Path) -> None:
     """Remove what killed writers have left."""
     for path in folder.glob(_PARTIAL.format("[0-9a-f]" * 32)):
@@ -77,8 +72,8 @@ def _require_tensor(key: str, value: Any, dtype: torch.dtype, shape: tuple[int, 
 
 
 def _checked(content: dict[str, Any]) -> History:
-    for key in ("names", "backward_order"):
-        names = content.get(key)
+    for key in ("names", "backward_order", "slice_names"):
+        names = content.get(key, [] if key == "slice_names" else None)
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise ValueError(f"{key!r} is not a list of names")
     if not isinstance(p := content.get("norm_type"), int | float) or not p > 0:
@@ -89,13 +84,15 @@ def _checked(content: dict[str, Any]) -> History:
         _require_tensor(key, content.get(key), dtype, (length,))
     given = {each.name: each.type for each in fields(History) if each.name in content}
     for key, kind in given.items():
-        if kind in (Tensor, int) and not isinstance(content[key], kind):
+        if kind in (Tensor, int, float) and not isinstance(content[key], kind):
             raise ValueError(f"{key!r} is a {type(content[key]).__name__}")
     history = History(**{key: content[key] for key in given})
     for key, (dtype, shape, _) in history.optional_fields().items():
         _require_tensor(key, getattr(history, key), dtype, shape)
-    if not all(0 <= row < length for row in history.weight_rows.tolist()):
-        raise ValueError("'weight_rows' has rows that the history lacks")
+    if not all(
+        0 <= row < length for row in [*history.weight_rows.tolist(), *history.slice_rows.tolist()]
+    ):
+        raise ValueError("a sample has rows that the history lacks")
     labels = history.labels
     if not isinstance(labels, dict) or not all(isinstance(text, str) for text in labels.values()):
         raise ValueError("'labels' is not a dict of texts")

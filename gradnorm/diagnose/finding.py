@@ -1,8 +1,8 @@
 """What the diagnosis tells a user: the kinds of trouble, and what to do about each."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from .history import History
 from .layers import layer_of
@@ -31,6 +31,11 @@ ADVICE = {
         "balancing loss or a lower learning rate prevents most of these."
     ),
     "zero_grad": "Call optimizer.zero_grad() after each step.",
+    "not_updating": (
+        "Check the learning rate and eps, and that the optimizer holds these weights. In bf16, use "
+        "gradnorm's AdamW or MasterGrads."
+    ),
+    "update": "Lower the learning rate, and check the weight decay.",
 }
 
 
@@ -43,15 +48,16 @@ class Finding:
             an adapter the trainer's own steps.
         last_step: the last step at which it showed.
         ongoing: whether no sound step has followed that one.
-        suspects: names of parameters, likeliest first.
+        suspects: names of parameters or of an expert's slice, likeliest first.
         summary: what happened, in a few sentences.
         evidence: what speaks against each suspect, in a few words.
         kind: "batch", "rank", "rate", "layer", "spike", "nan", "overflow", "underflow",
-            "no_gradient", "detached", "dead" or "zero_grad".
+            "no_gradient", "detached", "dead", "zero_grad", "not_updating" or "update".
         advice: what to do about it.
         rank: the rank that stood out, or None.
         micro_batch: the backward pass that stood out, counted from 0 in its step, or None.
         label: the text that this rank noted for that batch, or None.
+        certain: True for a fact, which no sound run has. False for a hint, which is inferred.
     """
 
     step: int
@@ -65,6 +71,7 @@ class Finding:
     rank: int | None = None
     micro_batch: int | None = None
     label: str | None = None
+    certain: bool = False
 
     def __str__(self) -> str:
         lines = [f"  {name!r}: {why}" for name, why in zip(self.suspects, self.evidence)]
@@ -78,9 +85,10 @@ class Cause(NamedTuple):
     start: int
     last: int
     text: str
-    evidence: Mapping[int, str] = {}  # by column, likeliest first
+    evidence: Mapping[Any, str] = {}  # by column or by name, likeliest first
     rank: int | None = None
     micro_batch: int | None = None
+    certain: bool = False
 
 
 def layer_name(history: History, column: int) -> str:
@@ -101,29 +109,36 @@ def _label(history: History, cause: Cause) -> str | None:
 
 
 def finding_of(history: History, cause: Cause) -> Finding:
-    step, last_step = int(history.steps[cause.start]), int(history.steps[cause.last])
-    text, label = cause.text, _label(history, cause)
-    ongoing = cause.last == len(history.steps) - 1
-    if label is not None:
-        text += f" That batch was noted as {label!r}."
-    if cause.last > cause.start:
-        text += f" It {'still' if ongoing else 'last'} showed at step {last_step}."
+    """Return what never changes of a finding, and how far it has gone."""
+    step, text = int(history.steps[cause.start]), cause.text
     if cause.start == 0 and step > 1:
         text += " The history starts there, so it may have begun earlier."
-    advice = ADVICE[cause.kind]
-    if cause.kind in ("layer", "overflow", "rate") and cause.last > cause.start > 0:
-        advice += " Do so before you resume, since even an earlier checkpoint may hold the cause."
     evidence = dict(list(cause.evidence.items())[:MOST_SUSPECTS])
     return Finding(
         step,
-        last_step,
-        ongoing=ongoing,
-        suspects=[history.names[column] for column in evidence],
+        int(history.steps[cause.last]),
+        ongoing=False,
+        suspects=[key if isinstance(key, str) else history.names[key] for key in evidence],
         summary=text,
         evidence=list(evidence.values()),
         kind=cause.kind,
-        advice=advice,
+        advice=ADVICE[cause.kind],
         rank=cause.rank,
         micro_batch=cause.micro_batch,
-        label=label,
+        label=_label(history, cause),
+        certain=cause.certain,
     )
+
+
+def told_in_full(finding: Finding, latest_step: float) -> Finding:
+    """Add the batch's label, and how long it has lasted."""
+    text, advice, ongoing = finding.summary, finding.advice, finding.last_step >= latest_step
+    if finding.label is not None:
+        text += f" That batch was noted as {finding.label!r}."
+    if finding.last_step > finding.step:
+        text += f" It {'still' if ongoing else 'last'} showed at step {finding.last_step}."
+        if finding.kind in ("layer", "overflow", "rate", "update") and finding.step > 1:
+            advice += (
+                " Do so before you resume, since even an earlier checkpoint may hold the cause."
+            )
+    return replace(finding, summary=text, advice=advice, ongoing=ongoing)

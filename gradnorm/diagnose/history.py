@@ -1,11 +1,14 @@
 """A Clipper's last steps, on the host."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_BY_NAME = "sizes", "unheld"
+_SAMPLED = ("weight_rows", "weight_norms", "still"), ("slice_rows", "slice_norms")
 
 
 def _nothing() -> Tensor:
@@ -46,6 +49,18 @@ class History:
     pass_indices: Tensor = field(default_factory=_nothing)  # int32: the micro-batch
     pass_norms: Tensor = field(default_factory=_nothing)  # float32
     pass_losses: Tensor = field(default_factory=_nothing)  # float32, NaN if none was noted
+    rates: Tensor = field(default_factory=_nothing)  # float32 [T, G]: each parameter group's
+    # float32 [T], and NaN between samples: the update's norm over the weights', and the latter.
+    update_ratio: Tensor = field(default_factory=_nothing)
+    weight_norm: Tensor = field(default_factory=_nothing)
+    # float32 [W, N]: the share of elements that had a gradient at the row before, and did not move.
+    still: Tensor = field(default_factory=_nothing)
+    sizes: Tensor = field(default_factory=_nothing)  # float32 [N]: elements, or 0 if unknown
+    unheld: Tensor = field(default_factory=_nothing)  # bool [N]: left out of the optimizer
+    eps: float = 0.0  # the smallest of an Adam's
+    slice_names: list[str] = field(default_factory=list)  # K slices of stacked experts
+    slice_rows: Tensor = field(default_factory=_nothing)  # int64 [S]
+    slice_norms: Tensor = field(default_factory=_nothing)  # float32 [S, K]: of their gradients
     rank: int = 0  # the one that holds this history
     labels: dict[tuple[int, int], str] = field(default_factory=dict)  # by row and micro-batch
 
@@ -61,25 +76,52 @@ class History:
         return {
             "has_loss": (torch.bool, by_step, False),
             **dict.fromkeys(("loss", "rate", "leftover"), (torch.float32, by_step, math.nan)),
+            **dict.fromkeys(("update_ratio", "weight_norm"), (torch.float32, by_step, math.nan)),
+            "rates": (
+                torch.float32,
+                (*by_step, self.rates.shape[-1] if self.rates.ndim else 0),
+                math.nan,
+            ),
+            "still": (torch.float32, (samples, len(self.names)), math.nan),
+            "sizes": (torch.float32, (len(self.names),), 0),
+            "unheld": (torch.bool, (len(self.names),), False),
+            "slice_rows": (torch.int64, (self.slice_rows.numel(),), 0),
+            "slice_norms": (
+                torch.float32,
+                (self.slice_rows.numel(), len(self.slice_names)),
+                math.nan,
+            ),
             "weight_rows": (torch.int64, (samples,), 0),
             "weight_norms": (torch.float32, (samples, len(self.names)), math.nan),
             **dict.fromkeys(("pass_ranks", "pass_indices"), (torch.int32, by_pass, -1)),
             **dict.fromkeys(("pass_norms", "pass_losses"), (torch.float32, by_pass, math.nan)),
         }
 
-    def until(self, end: int) -> "History":
-        """Return the history as it was after its first `end` rows."""
-        kept: dict[str, Any] = vars(self) | {
-            "weight_norms": self.weight_norms[self.weight_rows < end]
+    def part(self, first: int, end: int) -> "History":
+        """Return the rows from `first` to before `end`."""
+        kept: dict[str, Any] = {
+            name: each[first:end] if isinstance(each, Tensor) and name not in _BY_NAME else each
+            for name, each in vars(self).items()
         }
-        kept["weight_rows"] = self.weight_rows[self.weight_rows < end]
-        kept |= {name: each[:end] for name, each in kept.items() if isinstance(each, Tensor)}
+        for rows, *values in _SAMPLED:
+            chosen = (vars(self)[rows] >= first) & (vars(self)[rows] < end)
+            kept |= {name: vars(self)[name][chosen] for name in (rows, *values)}
+            kept[rows] = kept[rows] - first
+        labels = self.labels.items()
+        kept["labels"] = {(r - first, at): text for (r, at), text in labels if first <= r < end}
         return History(**kept)
 
-    def describe(self) -> str:
+    def last_with_rates(self, detailed: "History") -> "History":
+        """Return the last steps, with the groups' rates in the proportions that `detailed` has."""
+        last = self.part(max(0, len(self.steps) - 32), len(self.steps))
+        if not detailed.rates.numel():
+            return last
+        return replace(last, rates=last.rate[:, None] * detailed.rates[-1] / detailed.rate[-1])
+
+    def describe(self, parameters: int) -> str:
         """Sum up a history that has steps."""
         return (
-            f"Steps {int(self.steps[0])} to {int(self.steps[-1])} of {len(self.names):,} "
+            f"Steps {int(self.steps[0])} to {int(self.steps[-1])} of {parameters:,} "
             f"parameters: {int(((self.coefficient < 1) & ~self.skipped).sum())} clipped and "
             f"{int(self.skipped.sum())} skipped."
         )

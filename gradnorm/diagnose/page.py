@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from html import escape
 from typing import Any
@@ -14,9 +15,11 @@ from torch import Tensor
 from .finding import Finding
 from .history import History
 from .layers import layer_of
+from .ledger import first_damage
 from .trouble import USUAL_STEPS, logs_of, median
 
 _MOST_ROWS = 300  # of the heat map, which has to fit on a screen
+_MOST_POINTS = 4000  # of a line
 _DECADES = 2  # at which its colours saturate
 _BLUE, _RED, _GREY = "#2166ac", "#b2182b", "#777"
 _YELLOW, _GREEN = "#f5c400", "#35a06b"
@@ -246,17 +249,24 @@ def _suspect_traces(history: History, start: int, suspects: list[str]) -> list[A
     ]
 
 
-def _figure(history: History, found: list[Finding], finding: Finding | None) -> Any:
+def _figure(history: History, lines: History, found: list[Finding], finding: Finding | None) -> Any:
     start = int((history.steps < finding.step).sum()) if finding else 0
-    suspects = finding.suspects if finding else []
+    suspects = [name for name in finding.suspects if name in history.names] if finding else []
     below: list[tuple[str, list[Any], str]] = []  # each further chart's title, traces and scale
-    if history.has_loss.any():
-        is_wide = (
-            history.loss.nan_to_num(1).min() > 0 and logs_of(history.loss).nan_to_num(0).max() > 3
-        )
-        below.append(("Loss", _loss_traces(history), "log" if is_wide else "linear"))
-    if history.rate.isfinite().any():
-        below.append(("Learning rate", [_line(history, history.rate, "rate")], "linear"))
+    if lines.has_loss.any():
+        is_wide = lines.loss.nan_to_num(1).min() > 0 and logs_of(lines.loss).nan_to_num(0).max() > 3
+        below.append(("Loss", _loss_traces(lines), "log" if is_wide else "linear"))
+    if lines.rate.isfinite().any():
+        below.append(("Learning rate", [_line(lines, lines.rate, "rate")], "linear"))
+    for title, values in (
+        ("One step's update over the weights", lines.update_ratio),
+        ("Norm of the weights", lines.weight_norm),
+    ):
+        if values.isfinite().any():
+            trace = _line(lines, values, title).update(
+                connectgaps=True, mode="lines+markers", marker_size=3
+            )
+            below.append((title, [trace], "log" if (values > 0).any() else "linear"))
     if history.pass_norms.shape[1]:
         title = "Each backward pass's norm (red: named in a finding; ×: NaN or inf)"
         below.append((title, _pass_traces(history, found), "log"))
@@ -280,30 +290,30 @@ def _figure(history: History, found: list[Finding], finding: Finding | None) -> 
         vertical_spacing=gap / height,
         subplot_titles=titles,
     )
-    figure.add_traces(_norm_traces(history), rows=1, cols=1)
+    figure.add_traces(_norm_traces(lines), rows=1, cols=1)
     domain = figure.layout.yaxis2.domain
     figure.add_traces(_heat_traces(history, start, domain), rows=2, cols=1)
     figure.update_yaxes(type="log", tickformat=".3~g", nticks=4, row=1)
     figure.update_yaxes(type="category", autorange="reversed", showgrid=False, row=2)
     for row, (title, traces, scale) in enumerate(below, 3):
         if title == "Learning rate":  # plotly would draw a constant one at 0, between -1 and 1
-            highest = float(history.rate.nan_to_num(0, 0).max()) or 1
+            highest = float(lines.rate.nan_to_num(0, 0).max()) or 1
             figure.update_yaxes(range=[0, 1.15 * highest], row=row)
         figure.add_traces(traces, rows=row, cols=1)
         figure.update_yaxes(type=scale, tickformat=".3~g", nticks=4, row=row)
     line = {"color": _RED, "dash": "dot", "width": 1.5}
-    lines = [
+    marks = [
         {"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1, "line": line}
-        for x in (each.step - 0.5 for each in found)
+        for x in (each.step - 0.5 for each in found[:_MOST_ROWS])
     ]
-    ends = [int(history.steps[0]) - 1, int(history.steps[-1]) + 1]
+    ends = [int(lines.steps[0]) - 1, int(lines.steps[-1]) + 1]
     figure.update_xaxes(showticklabels=True, tickformat="d", range=ends)
     figure.update_xaxes(title_text="step", row=len(heights))
     figure.update_annotations(x=0, xanchor="left", font_size=14)
     legend = {"orientation": "h", "font_size": 12}
     return figure.update_layout(
         template="plotly_white",
-        shapes=[each | {"opacity": 1} for each in lines],
+        shapes=[each | {"opacity": 1} for each in marks],
         height=height + 150,
         margin={"t": 60, "b": 90, "l": 10, "r": 10},
         legend={"x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom", **legend},
@@ -318,16 +328,38 @@ def _table(name: str, titles: list[str], rows: list[list[str]]) -> str:
     return f'<table id="{name}"><tr>{head}</tr>{body}</table>' if rows else ""
 
 
-def page(history: History, found: list[Finding], finding: Finding | None, otherwise: str) -> str:
-    """Draw a history that has steps. `finding` is the headline, or else `otherwise` is said."""
+def _thinned(lines: History) -> History:
+    """Of each stretch of steps, keep the largest norm, a skip, and a sample of the weights."""
+    if (stretch := len(lines.steps) // _MOST_POINTS + 1) == 1:
+        return lines
+    scores = [lines.total_norm.nan_to_num(0, 0), lines.skipped, lines.weight_norm.isfinite()]
+    padded = torch.nn.functional.pad(
+        torch.stack(scores), (0, -len(lines.steps) % stretch), value=-1
+    )
+    best = padded.view(len(scores), -1, stretch).argmax(2)
+    rows = (best + stretch * torch.arange(best.shape[1], device="cpu")).unique()
+    by_step = {
+        k: v for k, v in vars(lines).items() if getattr(v, "shape", ())[:1] == lines.steps.shape
+    }
+    return replace(lines, **{name: each[rows] for name, each in by_step.items()})
+
+
+def page(history: History, lines: History, found: list[Finding], otherwise: str) -> str:
+    """Draw a run. `lines` has all its steps, and `history` those with each name's norm."""
+    finding = first_damage(found)
     suspects = [
         [f"<code>{escape(name)}</code>", escape(why)]
         for name, why in (zip(finding.suspects, finding.evidence) if finding else ())
     ]
     listed = [
-        [str(each.step), each.kind, escape(each.summary), escape(each.advice)] for each in found
+        [
+            str(x.step),
+            f"{x.kind}, {'fact' if x.certain else 'hint'}",
+            *map(escape, (x.summary, x.advice)),
+        ]
+        for x in found
     ]
-    figure = _figure(history, found, finding).to_html(
+    figure = _figure(history, _thinned(lines), found, finding).to_html(
         full_html=False,
         include_plotlyjs=True,
         div_id="figure",
@@ -338,7 +370,7 @@ def page(history: History, found: list[Finding], finding: Finding | None, otherw
     )
     return _PAGE.format(
         title=f"Trouble began at step {finding.step}" if finding else "No trouble found",
-        scope=history.describe() + others,
+        scope=lines.describe(len(history.names)) + others,
         summary=escape(finding.summary if finding else otherwise),
         advice=f'<p id="advice">{escape(finding.advice)}</p>' if finding else "",
         suspects=_table("suspects", ["Suspect", "Evidence"], suspects),

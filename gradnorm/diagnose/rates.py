@@ -8,7 +8,7 @@ from .finding import Cause, times
 from .history import History
 from .trouble import FEWEST_STEPS, USUAL_STEPS
 
-_JUMP = 3  # times the highest recent rate
+_JUMP = 3  # times the highest rate in the history
 _DAMAGE_STEPS = 6
 _WEIGHTS_GROWTH = 3  # times, of the median parameter, between the first two measurements
 
@@ -20,8 +20,8 @@ def loss_bar(history: History, row: int) -> float:
     return float(usual + 3 * (before - usual).abs().nanmedian())
 
 
-def _jump_cause(history: History, row: int, before: float) -> Cause | None:
-    after, rate = slice(row + 1, row + 1 + _DAMAGE_STEPS), float(history.rate[row])
+def _jump_cause(history: History, row: int, what: str) -> Cause | None:
+    after = slice(row + 1, row + 1 + _DAMAGE_STEPS)
     totals = history.total_norm.nan_to_num(math.inf)
     usual, bar = totals[max(0, row - USUAL_STEPS) : row].median(), loss_bar(history, row)
     if totals[after].median() > 2 * usual:
@@ -37,21 +37,35 @@ def _jump_cause(history: History, row: int, before: float) -> Cause | None:
         if at - last > _DAMAGE_STEPS:
             break
         last = at if bad else last
-    text = (
-        f"At step {int(history.steps[row])} the learning rate jumped from {before:.3g} to "
-        f"{rate:.3g}, and then {damage}."
-    )
-    return Cause("rate", row, last, text)
+    return Cause("rate", row, last, f"At step {int(history.steps[row])} {what}, and then {damage}.")
 
 
-def _jumps(history: History) -> list[Cause]:
-    rates = history.rate
+def jumps(history: History) -> list[Cause]:
+    """A schedule that restarts goes back to a rate that it has had, so that is no jump."""
+    rates = history.rates if history.rates.shape[1] > 1 else history.rate[:, None]
     if len(rates) <= FEWEST_STEPS + 1:
         return []
-    recent = rates[:-1].unfold(0, FEWEST_STEPS, 1).amax(1)
-    rows = ((rates[FEWEST_STEPS:] > _JUMP * recent) & (recent > 0))[:-1].nonzero()[:, 0].tolist()
-    causes = (_jump_cause(history, row + FEWEST_STEPS, float(recent[row])) for row in rows)
+    highest = rates.nan_to_num(0).cummax(0).values[FEWEST_STEPS - 1 : -2]
+    factors = (rates[FEWEST_STEPS:-1] / highest).nan_to_num(0, 0)
+    causes = []
+    for at in (factors > _JUMP).any(1).nonzero()[:, 0].tolist():
+        row, group = at + FEWEST_STEPS, int(factors[at].argmax())
+        whose = f" of parameter group {group}" if rates.shape[1] > 1 else ""
+        sizes = f"from {rates[row - 1, group]:.3g} to {rates[row, group]:.3g}"
+        causes.append(_jump_cause(history, row, f"the learning rate{whose} jumped {sizes}"))
     return [cause for cause in causes if cause]
+
+
+def after_resume(past: History, history: History) -> History:
+    """Return the totals and the rates of both as one history."""
+    both = {
+        name: torch.cat([getattr(past, name), getattr(history, name)])
+        for name in "steps total_norm max_norm coefficient loss_scale skipped loss rate".split()
+    }
+    if past.rates.shape[1] == history.rates.shape[1]:
+        both["rates"] = torch.cat([past.rates, history.rates])
+    norms = history.norms.new_empty(len(both["steps"]), 0)
+    return History(names=[], norms=norms, norm_type=history.norm_type, **both)  # type: ignore[arg-type]
 
 
 def _too_high_at_once(history: History) -> list[Cause]:
@@ -82,4 +96,4 @@ def _too_high_at_once(history: History) -> list[Cause]:
 
 
 def rate_causes(history: History) -> list[Cause]:
-    return _too_high_at_once(history) + _jumps(history)
+    return _too_high_at_once(history) + jumps(history)

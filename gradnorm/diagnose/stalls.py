@@ -3,20 +3,21 @@
 import torch
 from torch import Tensor
 
-from .finding import Cause, Finding, finding_of
+from .finding import Cause
 from .history import History
 from .layers import layer_of
 
 LEFTOVER_STEPS = 3  # in a row, since a GAN leaves gradients behind in every other step
 _ACTIVE = 12  # steps in a row with a gradient, so that a rare expert does not count as stopping
 _STOPPED, _RECOVERED = 8, 32  # steps without one; more if it came back by itself
-_ALL_STOPPED = 3  # the same, if no parameter has one
+_ALL_STOPPED = 3  # the same, if no parameter has one and the loss is NaN
 _TINY = 1e-2  # a total norm, with its loss scale, at which fp16 loses whole gradients
 _COLLAPSE = 300  # times, from one step to the next
+_STOPPED_LEARNING = " The run has stopped learning."
 STALLED_SHARE = 1 / 3  # of the parameters, for a run to have stopped learning
 
 
-def _spells(flags: Tensor) -> list[tuple[int, int, int]]:
+def spells_of(flags: Tensor) -> list[tuple[int, int, int]]:
     """Return the column, the first row and the end of each unbroken run of True."""
     edges = torch.nn.functional.pad(flags.T.to(torch.int8), (1, 1)).diff()
     starts, ends = (edges > 0).nonzero().tolist(), (edges < 0).nonzero()[:, 1].tolist()
@@ -31,7 +32,7 @@ def _stops(history: History) -> dict[int, dict[int, int]]:
     counts_first = is_real_zero.sum() >= STALLED_SHARE * (is_real_zero | ~is_zero[0]).sum()
     stops: dict[int, dict[int, int]] = {}
     came_back: dict[int, tuple[int, int]] = {}  # by column: when, and its longest gap so far
-    for column, start, end in _spells(is_zero):
+    for column, start, end in spells_of(is_zero):
         back, longest = came_back.get(column, (-_ACTIVE, 0))
         came_back[column] = end, max(longest, end - start if start else 0)
         is_long = end - start >= max(_STOPPED if end == length else _RECOVERED, 2 * longest)
@@ -42,8 +43,8 @@ def _stops(history: History) -> dict[int, dict[int, int]]:
     return stops
 
 
-def _places(history: History, columns: list[int]) -> str:
-    layers = list(map(repr, dict.fromkeys(layer_of(history.names[at]) for at in columns)))
+def places_of(names: list[str], columns: list[int]) -> str:
+    layers = list(map(repr, dict.fromkeys(layer_of(names[at]) for at in columns)))
     return ", ".join(layers[:4]) + (f" and {len(layers) - 4} more" if layers[4:] else "")
 
 
@@ -51,7 +52,7 @@ def _stop_cause(history: History, start: int, ends: dict[int, int]) -> Cause:
     columns, last = list(ends)[::-1], max(ends.values()) - 1  # roughly in the order of backward
     step, row = int(history.steps[start]), history.norms[min(last, start + _STOPPED - 1)]
     present = int(((row != 0) | ~row.signbit()).sum() + row[columns].signbit().sum())
-    which = f"{len(columns)} of {present} parameters, in {_places(history, columns)}"
+    which = f"{len(columns)} of {present} parameters, in {places_of(history.names, columns)}"
     totals = (history.total_norm * history.loss_scale)[start : last + 1]
     if row[columns].signbit().all():
         kind, why, text = "detached", "no gradient", f"backward did not reach {which}."
@@ -61,27 +62,42 @@ def _stop_cause(history: History, start: int, ends: dict[int, int]) -> Cause:
     else:
         kind, why, text = "dead", "all zeros", f"the gradients were all zeros for {which}."
     evidence = dict.fromkeys(columns, f"{why} since step {step}")
-    return Cause(kind, start, last, f"From step {step} {text}", evidence)
+    # Layers are frozen on purpose too, and then stop being sampled.
+    is_frozen = (
+        kind == "detached" and not history.sizes[columns].any() and bool(history.sizes.any())
+    )
+    is_large = len(columns) >= STALLED_SHARE * present and last + 1 - start >= 2 * _STOPPED
+    has_stopped = is_large and last + 1 == len(history.steps) and not is_frozen
+    text = f"From step {step} {text}" + _STOPPED_LEARNING * has_stopped
+    return Cause(kind, start, last, text, evidence, certain=has_stopped)
 
 
-def _no_gradients(history: History) -> list[Cause]:
-    causes = []
-    for _, start, end in _spells((history.norms == 0).all(1, keepdim=True)):
-        if end - start >= _ALL_STOPPED and not history.norms[:end].signbit().all():
+def _no_gradients(history: History) -> tuple[list[Cause], list[tuple[int, int]]]:
+    """Also returns the first and the last row of each spell without gradients, sound or not.
+
+    A batch of equal rewards gives none, and so does a hinge loss that is met. Such runs have short
+    spells long before they have a long one.
+    """
+    causes, spells = [], spells_of((history.norms == 0).all(1, keepdim=True))
+    for at, (_, start, end) in enumerate(spells):
+        is_masked = bool((history.has_loss & history.loss.isnan())[start:end].all())
+        is_long = end - start >= (_ALL_STOPPED if is_masked else _RECOVERED)
+        if is_long and (is_masked or not at) and not history.norms[:end].signbit().all():
             text = f"From step {int(history.steps[start])} every gradient was zero or missing."
-            loss = float(history.loss[start])
-            if history.has_loss[start] and not abs(loss) > 0:
-                text += f" The loss was {loss}, as it is when all labels are masked."
+            if is_masked:
+                text += " The loss was nan, as it is when all labels are masked."
             else:
                 text += " Masked labels, a saturated output and fp16 underflow all look like this."
-            causes.append(Cause("no_gradient", start, end - 1, text))
-    return causes
+            causes.append(
+                Cause("no_gradient", start, end - 1, text + _STOPPED_LEARNING, certain=True)
+            )
+    return causes, [(start, end - 1) for _, start, end in spells]
 
 
 def _collapses(history: History) -> list[Cause]:
     """Underflow need not leave any one gradient at zero for long."""
     totals, causes = history.total_norm * history.loss_scale, []
-    for _, start, end in _spells((totals < _TINY)[:, None] & (totals > 0)[:, None]):
+    for _, start, end in spells_of((totals < _TINY)[:, None] & (totals > 0)[:, None]):
         before = totals[max(0, start - _ACTIVE) : start]
         if start and end - start >= _STOPPED and before.min() > _COLLAPSE * totals[start]:
             zeros = int((history.norms[start] == 0).sum() - (history.norms[start - 1] == 0).sum())
@@ -94,10 +110,13 @@ def _collapses(history: History) -> list[Cause]:
 
 
 def stalls(history: History) -> list[Cause]:
-    whole = _no_gradients(history) + _collapses(history)
+    (whole, idle), collapses = _no_gradients(history), _collapses(history)
+    whole, idle = whole + collapses, idle + [(cause.start, cause.last) for cause in collapses]
     stops: dict[int, dict[int, int]] = {}
     for start, ends in sorted(_stops(history).items()):
-        if not any(cause.start <= start <= cause.last for cause in whole):
+        if not any(
+            first <= max(start, *ends.values()) - 1 and start <= last for first, last in idle
+        ):
             stops.setdefault(next((at for at in stops if start - at <= 3), start), {}).update(ends)
     return whole + [_stop_cause(history, start, ends) for start, ends in stops.items()]
 
@@ -105,7 +124,7 @@ def stalls(history: History) -> list[Cause]:
 def pile_ups(history: History) -> list[Cause]:
     rows = (~history.leftover.isnan()).nonzero()[:, 0].tolist()
     causes = []
-    for _, first, end in _spells(history.leftover[rows][:, None] > 0):
+    for _, first, end in spells_of(history.leftover[rows][:, None] > 0):
         looks = rows[first:end]
         if any(b - a == LEFTOVER_STEPS - 1 for a, b in zip(looks, looks[LEFTOVER_STEPS - 1 :])):
             start = max(0, looks[0] - 1)  # the probe looks once it has seen a tensor twice
@@ -115,15 +134,5 @@ def pile_ups(history: History) -> list[Cause]:
                 "step before, so they piled up."
             )
             last = len(history.steps) - 1 if is_ongoing else looks[-1]
-            causes.append(Cause("zero_grad", start, last, text))
+            causes.append(Cause("zero_grad", start, last, text, certain=True))
     return causes
-
-
-def has_stopped_learning(history: History) -> Finding | None:
-    """Return the stall that has held much of the model for a while, if there is one."""
-    trained = int((~history.norms.signbit()).any(0).sum())
-    for cause in stalls(history) if len(history.steps) else ():
-        is_large = not cause.evidence or len(cause.evidence) >= STALLED_SHARE * trained
-        if is_large and cause.start + 2 * _STOPPED <= cause.last + 1 == len(history.steps):
-            return finding_of(history, cause)
-    return None

@@ -13,7 +13,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from .. import arguments
-from ..clipper.clipper import Clipper, number_latest_step
+from ..clipper.clipper import Clipper, adapt, number_latest_step
 from ..clipper.report import Report, describe_skip, summary_of
 from ..model.settings import Settings
 from ..model.sources import Stepped
@@ -92,6 +92,7 @@ class Adapter:
         self.clipper, self._stepped = clipper, stepped
         self.report: Report | None = None  # of the latest step
         self._interval: Interval | None = None
+        adapt(clipper)
 
     @staticmethod
     def of(
@@ -110,10 +111,10 @@ class Adapter:
     def note(self, report: Report, step: int) -> Report:
         """Count a step for the next log, and warn if it was skipped."""
         self.report, self._interval = report, self._interval or Interval()
-        number_latest_step(self.clipper, step)
         self._interval.add(metrics := summary_of(report), step)
+        finding = number_latest_step(self.clipper, step, skipped=bool(metrics["skipped"]))
         if metrics["skipped"]:
-            cause = describe_skip(report, self.clipper.explain)
+            cause = describe_skip(report) + (f". {finding}" if finding else "")
             warnings.warn(f"gradnorm skipped step {step}: {cause}", stacklevel=3)
         return report
 

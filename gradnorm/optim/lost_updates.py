@@ -31,6 +31,10 @@ def _remedy(optimizer: Optimizer, group: Mapping[str, Any]) -> str | None:
     return _USE_OURS if f"{module}.".startswith(_ROUND_TO_NEAREST) else None
 
 
+def rounds_to_nearest(optimizer: Optimizer) -> bool:
+    return all(_remedy(optimizer, group) for group in optimizer.param_groups)
+
+
 def lost_updates_warning(optimizer: Optimizer) -> str | None:
     """Return a warning's text if the optimizer is known to lose updates of its bf16 weights.
 

@@ -1,60 +1,82 @@
 """Connects a Clipper's history to the diagnosis, without waiting for a GPU on a sound step."""
 
+import atexit
+import math
+import os
 import shlex
+import time
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..backends.structs import Counters
 from ..delayed import PERIOD, DelayedCopy
-from ..diagnose.autosave import Autosave
-from ..diagnose.explain import explain
+from ..diagnose import log
+from ..diagnose.finding import Finding
 from ..diagnose.history import History
+from ..diagnose.ledger import Ledger, most_pressing
 from ..diagnose.order import BackwardOrder
-from ..diagnose.stalls import STALLED_SHARE, has_stopped_learning
+from ..diagnose.stalls import STALLED_SHARE
+from ..diagnose.updates import STILL_SHARE
 from ..stepping.ring import Ring, last_rows
-from ..stepping.state import RunState
+from ..stepping.step import Stepper
 from ..tensors import is_capturing
-from ..warn import warn_user
+from ..warn import OnceEach
 from .journal import Journal
+from .samples import Samples
 
 _WINDOW = 256  # the steps that a look takes in, so that it costs no more under a long history
-_STALL_PERIOD = 32  # steps between two looks for a run that has stopped learning
+_GLANCE_PERIOD = 32  # steps between two cheap checks of whether to judge the window
+_FIRST_LOOK = 64  # the step at which it is judged in any case, for faults of the set-up
+_LOG_SECONDS = 2
 _STEPS = Counters._fields.index("steps")
+_logging: "weakref.WeakSet[Diagnosis]" = weakref.WeakSet()
+Build = Callable[..., History]
 
 
 class Diagnosis:
-    """Reads the history, warns of a stall, and with a `history_dir` saves trouble.
+    """Judges the history, warns of facts, and with a `history_dir` writes the log.
+
+    Judging takes milliseconds, so it waits for a sign of a fact, for the log, or for a question.
 
     Attributes:
         calls: the steps so far, which the Recorder counts.
-        due: the count at which `after_step` next has anything to do.
+        due: the count at which `after_step` next has anything to do, unless a step is skipped.
+        is_adapted: whether a trainer's adapter numbers each step, and warns of its skip.
     """
 
-    def __init__(self, state: RunState, module: nn.Module | None) -> None:
-        settings = state.parameters.settings
+    def __init__(self, stepper: Stepper) -> None:
+        state, settings = stepper.state, stepper.state.parameters.settings
         self._state, self._settings = state, settings
         self._window = min(_WINDOW, settings.history)
-        self.journal = Journal(state, module)
+        self.journal, self.samples = Journal(state, stepper.model.source.module), Samples(stepper)
         self.order = BackwardOrder(state.parameters.weights_in_model())
-        self._autosave = None
-        if settings.history_dir is not None and not (dist.is_initialized() and dist.get_rank()):
-            self._autosave = Autosave(settings.history_dir, self._window)
+        self._warnings, self._process = OnceEach(), os.getpid()
         self.calls = self.due = 0
-        self._has_warned = False
+        self.is_adapted = False
+        self.ledger = Ledger()
         self._forget(Counters())
+        if settings.history_dir is not None:
+            _logging.add(self)
 
     def restart(self, counters: Counters) -> None:
         self.journal.restart()
+        self.samples.restart()
         self._forget(counters)
 
     def _forget(self, counters: Counters) -> None:
-        self._seen, self._copy = counters, DelayedCopy()
-        self._most_nonzero: int | None = None  # gradients in one step, at any look so far
-        if self._autosave:
-            self._autosave.restart()
+        self.skips, self._copy = counters.skips, DelayedCopy()  # the skips that have been judged
+        self._most_nonzero: int | None = None  # gradients in one step, at any glance so far
+        self._judged_at, self._began_at, self._log_time = self.calls, self.calls, -math.inf
+        self._writer: log.Writer | None = None
+        self._unwritten: set[int] = set()  # findings
+        self._past: History | None = None
+        self.ledger, self.due = Ledger(), self.calls
 
     @property
     def _ring(self) -> Ring:
@@ -66,24 +88,29 @@ class Diagnosis:
         tensors, build = self._snapshot(length or self._settings.history)
         return build(*(each.cpu() for each in tensors))
 
-    def recent(self) -> History:
-        return self.history(self._window)
-
     def norms_history(self) -> History:
         """Return what the decide kernel has recorded, without the journal's part."""
         history = self._ring.read(self._state.read_counters().steps, self._settings.norm_type)
         return replace(history, backward_order=self.order.names)
 
-    def _snapshot(self, length: int) -> tuple[list[Tensor], Callable[..., History]]:
+    def findings(self) -> list[Finding]:
+        """Judge the steps that are left, and return all findings. This waits for the device."""
+        self._copy = DelayedCopy()
+        self._judge(self.history(), warns=False)
+        return self.ledger.findings()
+
+    def _snapshot(self, length: int) -> tuple[list[Tensor], Build]:
         """Return tensors, the counters first, and what makes a History of their host copies."""
         ring, counters, order = self._ring, self._state.counters, self.order.names
-        notes, complete = self.journal.snapshot(length)
+        notes, add_notes = self.journal.snapshot(length)
+        samples, add_samples = self.samples.snapshot(length)
 
-        def build(counters: Tensor, rows: Tensor, *notes: Tensor) -> History:
+        def build(counters: Tensor, rows: Tensor, *rest: Tensor) -> History:
             history = ring.with_rows(rows).read(int(counters[_STEPS]), self._settings.norm_type)
-            return complete(replace(history, backward_order=order), *notes)
+            history = add_samples(replace(history, backward_order=order), *rest[len(notes) :])
+            return add_notes(history, *rest[: len(notes)])
 
-        return [counters, last_rows(ring.rows, counters[_STEPS], length), *notes], build
+        return [counters, last_rows(ring.rows, counters[_STEPS], length), *notes, *samples], build
 
     def after_step(self, may_sync: bool) -> None:
         calls, on_host = self.calls, self._state.counters_on_host
@@ -91,64 +118,131 @@ class Diagnosis:
         if calls == 2 or (calls == 1 and self.order.names):
             self.order.stop()
             self.journal.sees_backward = bool(self.order.names)
-        is_stall_due = not self._has_warned and calls % _STALL_PERIOD == 0
-        is_busy = self._autosave or calls < 2
-        self.due = calls + (1 if is_busy else _STALL_PERIOD - calls % _STALL_PERIOD)
-        if not (is_stall_due or self._autosave):
-            return
+        is_logging = self._settings.history_dir is not None
+        period = min(_GLANCE_PERIOD, max(1, self._window // 2))
+        self.due = calls + (1 if is_logging or calls < 2 else period - calls % period)
+        is_glance_due = calls % period == 0
+        is_log_due = is_logging and (
+            time.monotonic() > self._log_time or calls - self._judged_at >= self._window // 2
+        )
         if on_host or may_sync:
             counters = Counters(*on_host) if on_host else self._state.read_counters()
-            self._look(self._ring, counters, self.recent, is_stall_due)
-        elif is_stall_due or calls % min(PERIOD, self._window) == 0:
-            self._look_late(is_stall_due)
+            has_skipped = counters.skips > self.skips and counters.skips_in_a_row <= PERIOD
+            still = self.samples.still_share
+            is_suspect = is_glance_due and self._is_suspect(self._ring, counters, still)
+            self.skips = counters.skips
+            if has_skipped or is_suspect or is_log_due:
+                self._copy = DelayedCopy()
+                self._judge(self.history(self._window))
+        elif not is_capturing():
+            self._look_late(is_glance_due or is_log_due, is_log_due)
 
-    def _look_late(self, is_stall_due: bool) -> None:
-        """Look at the copy of a GPU's history that was started last time, and start the next."""
-        if is_capturing():
-            return
-        if copies := self._copy.take():
-            ring, build = self._copied
-            counters = Counters(*copies[0].tolist())
-            self._look(ring.with_rows(copies[1]), counters, lambda: build(*copies), is_stall_due)
-        length = self._window if self._autosave else min(self._window, 3 * _STALL_PERIOD)
-        tensors, build = self._snapshot(length)
-        self._copied: tuple[Ring, Callable[..., History]] = self._ring, build
-        self._copy.start(*tensors)
+    def _look_late(self, starts_copy: bool, is_log_due: bool) -> None:
+        """Look at the copy of a GPU's history that was started last, if it is there by now."""
+        if (starts_copy or not self._copy.is_on_its_way()) and (copies := self._copy.take()):
+            ring, build, count, is_for_log = self._copied
+            counters, still = Counters(*copies[0].tolist()), next(iter(copies[count:]), None)
+            if self._is_suspect(ring.with_rows(copies[1]), counters, still) or is_for_log:
+                self._judge(build(*copies[:count]))
+            self.skips = max(self.skips, counters.skips)
+        if starts_copy:
+            tensors, build = self._snapshot(self._window)
+            self._copied: tuple[Ring, Build, int, bool] = (
+                self._ring,
+                build,
+                len(tensors),
+                is_log_due,
+            )
+            still = self.samples.still_share
+            self._copy.start(*tensors, *([] if still is None else [still]))
+            if is_log_due:
+                self._log_time, self._judged_at = time.monotonic() + _LOG_SECONDS, self.calls
+            self.due = min(self.due, self.calls + PERIOD)
 
-    def _look(
-        self, ring: Ring, counters: Counters, recent: Callable[[], History], is_stall_due: bool
-    ) -> None:
-        is_suspect = is_stall_due and self._may_have_stalled(ring, counters.steps)
-        if is_suspect and (finding := has_stopped_learning(recent())):
-            self._has_warned = True
-            warn_user(f"this run has stopped learning. {finding.summary} {finding.advice}")
-        if self._autosave is None or counters.steps <= self._seen.steps:
-            return
-        seen, self._seen = self._seen, counters
-        totals = ring.total_norms(seen.steps, counters.steps)
-        if self._autosave.is_due(counters.steps - 1, totals, skipped=counters.skips > seen.skips):
-            history = recent()
-            is_whole = self._window == self._settings.history
-            self._autosave.look(history, (lambda: history) if is_whole else self.history)
-
-    def _may_have_stalled(self, ring: Ring, steps: int) -> bool:
-        """Take one row's count of gradients, so that a sound run never has its history read."""
+    def _is_suspect(self, ring: Ring, counters: Counters, still: Tensor | None) -> bool:
+        """Whether there may be a fact, by a few figures. A sound run is seldom judged."""
         if self._most_nonzero is None:
-            self._most_nonzero = ring.count_nonzero(max(ring.first_step, steps - len(ring.rows)))
-            if ring.count_zeros(steps - 1):  # a run may have been stalled from its first step
-                return True
-        nonzero = ring.count_nonzero(steps - 1)
+            first = max(ring.first_step, counters.steps - len(ring.rows))
+            self._most_nonzero = ring.count_nonzero(first)
+        nonzero = ring.count_nonzero(counters.steps - 1)
         self._most_nonzero = max(self._most_nonzero, nonzero)
-        return nonzero <= (1 - STALLED_SHARE) * self._most_nonzero
+        age, since = self.calls - self._began_at, self.calls - self._judged_at
+        if counters.skips > self.skips or age - since < _FIRST_LOOK <= age:
+            return True
+        has_stalled = nonzero <= (1 - STALLED_SHARE) * self._most_nonzero
+        is_still = still is not None and bool(still >= STILL_SHARE / 2)
+        has_signs = has_stalled or is_still or self.journal.has_signs_of_trouble()
+        return has_signs and (age <= 4 * _FIRST_LOOK or since >= _WINDOW // 4)
+
+    def _judge(self, history: History, *, warns: bool = True) -> None:
+        if not len(history.steps):
+            return
+        folder, known = self._settings.history_dir, len(self.ledger.entries)
+        if folder is not None and self._writer is None:
+            self._writer = log.Writer(folder, self._take_up_earlier_run(history))
+            known = len(self.ledger.entries)
+        self._unwritten.update(self.ledger.judge(history, self._past))
+        self._judged_at, self._log_time = self.calls, time.monotonic() + _LOG_SECONDS
+        try:
+            if self._writer:
+                self._writer.append(history, self.ledger, sorted(self._unwritten))
+            self._unwritten.clear()
+        except OSError as error:
+            self._warnings.warn("log", f"gradnorm cannot save its history: {error}")
+        for fact in self.ledger.entries[known:] if warns else ():
+            is_told = self.is_adapted and fact.kind in (
+                "nan",
+                "batch",
+                "spike",
+                "layer",
+                "overflow",
+            )
+            if fact.certain and not is_told:
+                self._warnings.warn(fact.kind, f"gradnorm: {self.in_brief(fact)}")
+
+    def _take_up_earlier_run(self, history: History) -> Path | None:
+        """After a resume, take the findings and the rates from the log of the steps before."""
+        if not self._ring.first_step or (dist.is_initialized() and dist.get_rank()):
+            return None
+        with suppress(OSError, ValueError):
+            if earlier := log.find_earlier_run(self._settings.history_dir, history):  # type: ignore[arg-type]
+                path, run = earlier
+                self._past = run.lines.last_with_rates(run.history)
+                if not self.ledger.entries:
+                    self.ledger = Ledger(run.ledger.entries, self.ledger.judged)
+                return path
+        return None
+
+    def in_brief(self, finding: Finding) -> str:
+        """Return a finding's first sentence, and where to find the rest."""
+        where, path = "clipper.explain() says more", self._writer and self._writer.path
+        if path and not (dist.is_initialized() and dist.get_rank()):
+            where = f"`gradnorm report {shlex.quote(str(path.parent))}` says more"
+        return f"{finding.summary.partition('. ')[0].rstrip('.')}.\n{where}."
 
     def last_words(self, reason: str) -> str:
-        """Save the history, and return the message of the error that ends the run."""
-        history = self.history()
-        finding = explain(history)
-        finding = finding if finding and finding.ongoing else None
-        lines = [f"{finding}\n{reason}." if finding else f"{reason}."]
-        if self._autosave and (path := self._autosave.save(history, finding)):
-            lines.append(f"`gradnorm report {shlex.quote(str(path))}` draws the last steps.")
+        """Write the log, and return the message of the error that ends the run."""
+        finding = most_pressing(self.findings())
+        lines = [f"{finding}\n{reason}." if finding and finding.ongoing else f"{reason}."]
+        if self._writer and self._writer.path:
+            folder = shlex.quote(str(self._writer.path.parent))
+            lines.append(f"`gradnorm report {folder}` draws the run.")
         elif self._settings.history_dir is None:
-            lines.append("With Clipper(..., history_dir=...), the next run saves its last steps.")
+            lines.append("With Clipper(..., history_dir=...), the next run keeps a log.")
         return " ".join(lines)
+
+    def flush(self) -> None:
+        """Write the steps that the log lacks, before they are lost."""
+        is_behind = self._settings.history_dir is not None and self.calls > self._began_at
+        if is_behind and os.getpid() == self._process and not is_capturing():
+            with suppress(Exception):  # the device may have failed, or Python be shutting down
+                self.findings()
+
+    __del__ = flush
+
+
+@atexit.register
+def _flush_all() -> None:
+    for diagnosis in list(_logging):
+        diagnosis.flush()
+        diagnosis.calls = 0  # so that nothing is tried once torch is gone

@@ -1,12 +1,14 @@
-"""What the history holds besides the gradients' norms: losses, rates, weights' norms and passes.
+"""What the history holds besides the gradients' norms: losses, rates and passes.
 
 An eager step keeps its figures on the host, as numbers or as small tensors. A CUDA graph and the
 passes write to a ring on the device, at the row of the device's own count of steps.
 """
 
 import math
+from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from numbers import Real
@@ -25,9 +27,6 @@ from ..stepping.state import RunState
 from ..tensors import is_capturing, is_readable, move, unwrapped
 from . import passes
 from .leftover import LeftoverProbe
-from .weights import weight_norms
-
-WEIGHTS_PERIOD = 16  # steps; reading the weights costs as much as reading the gradients
 
 # A row of the ring starts with these float64 columns, of which 0 means "unknown".
 _COLUMNS = _STEPS_TAKEN, _LOSS_SUM, _LOSSES, _RATE, _HAS_RATE, _SCALE, _LEFTOVER, _LOOKED = range(8)
@@ -60,12 +59,48 @@ def _added(earlier: Tensor | float | None, value: Tensor) -> Tensor | float:
     return value.double() + earlier if earlier else value.to(torch.float64, copy=True)
 
 
-def _stacked(rates: list[Tensor]) -> Tensor:
-    try:
-        return torch.stack(rates).detach()
-    except RuntimeError:  # their shapes or devices differ
-        device = next((rate.device for rate in rates if not rate.is_cpu), rates[0].device)
-        return torch.cat([move(rate.detach().flatten(), device) for rate in rates])
+def _rates_of(optimizers: list[Any]) -> list[float] | Tensor:
+    """Return each group's rate, or NaN if it has none. Rates on a GPU come as one tensor."""
+    rates = [group.get("lr") for each in optimizers for group in each.param_groups]
+    if (kinds := {*map(type, rates)}) == {float}:
+        return rates
+    if kinds == {Tensor}:
+        with suppress(RuntimeError):  # their shapes or devices may differ
+            return torch.stack(rates).detach().view(len(rates))
+    on_gpu = [rate for rate in rates if isinstance(rate, Tensor) and not rate.is_cpu]
+    rates = [
+        x if isinstance(x, Real) or getattr(x, "numel", int)() == 1 else math.nan for x in rates
+    ]
+    if not on_gpu:
+        return list(map(float, rates))
+    like = on_gpu[0].reshape(())
+    return torch.stack(
+        [
+            move(x.reshape(()), like.device) if isinstance(x, Tensor) else torch.full_like(like, x)
+            for x in rates
+        ]
+    ).detach()
+
+
+def _kind_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.dtype, tensor.shape
+
+
+def _listed(rates: Any) -> Sequence[float]:
+    """Pickles of 0.2 have one number for all groups, and AdamW gives the bytes of doubles."""
+    if isinstance(rates, bytes):
+        return memoryview(rates).cast("d")
+    return [float(rates)] if isinstance(rates, Real) else rates or ()
+
+
+def _table_of(rates: list[Any]) -> Tensor:
+    """Return float32 [steps, groups], with NaN where a step has fewer."""
+    rows = list(map(_listed, rates))
+    width, flat = max(map(len, rows), default=0), array("d", [0.0])
+    for row in rows:
+        flat.frombytes(row.cast("B")) if isinstance(row, memoryview) else flat.extend(row)
+        flat.extend([math.nan] * (width - len(row)))
+    return torch.frombuffer(flat, dtype=torch.float64)[1:].view(len(rows), width).float()
 
 
 def _text(label: Any) -> str:
@@ -85,7 +120,7 @@ class Journal:
         with torch.inference_mode(False):
             self._rows = torch.zeros(self._length, width, dtype=torch.int64, device=device)
             self._pending = torch.zeros(len(_COLUMNS), dtype=torch.float64, device=device)
-        self._has_pending = self._is_in_graph = self._has_captured_step = False
+        self._has_pending = self._is_in_graph = self.has_captured_step = False
         self._labels: dict[int, Any] = {}
         self._figures: dict[int, Any] = {}
         self._notes = 0
@@ -94,11 +129,9 @@ class Journal:
         self._forget()
 
     def _forget(self) -> None:
-        self._rates: list[Any] = [None] * self._length
+        self._rates: list[Any] = [None] * self._length  # each group's, as numbers or as a tensor
         self._entries: deque[HostEntry] = deque(maxlen=self._length)
-        self._weights: deque[tuple[int, list[str], Tensor]] = deque(
-            maxlen=self._length // WEIGHTS_PERIOD + 1
-        )
+        self._leftover: Tensor | None = None  # the probe's latest
 
     def restart(self) -> None:
         self._rows.zero_()
@@ -164,19 +197,17 @@ class Journal:
         step, rate = state.steps - 1, None
         if not state.counters_on_host and is_capturing():
             # From now on the host's count of steps is not the device's.
-            self._is_in_graph = self._has_captured_step = True
+            self._is_in_graph = self.has_captured_step = True
         if plan.pairing:
-            read = plan.folded and plan.folded.routes.operands.groups.rates()  # in one C++ pass
-            rate = (
-                max(memoryview(read).cast("d"))
-                if read
-                else self._largest_rate(plan.pairing.optimizers)
-            )
+            rate = plan.folded and plan.folded.routes.operands.groups.rates()  # in one C++ pass
+            rate = rate or _rates_of(plan.pairing.optimizers)
             if plan.scaling and plan.loss_scale is None:
                 self._add(_SCALE, plan.scaling.whole_scale)
-        if self._has_captured_step:
-            if rate is not None:
-                self._add(_RATE, rate, counted_in=_HAS_RATE)
+        if self.has_captured_step:
+            if isinstance(rate, Tensor):
+                self._add(_RATE, rate.nan_to_num(0).max(), counted_in=_HAS_RATE)
+            elif rate:
+                self._add(_RATE, max(_listed(rate)), counted_in=_HAS_RATE)
         else:
             self._rates[step % self._length] = rate
             # The last parameter is the head, or near it, so it is seldom frozen or unused.
@@ -186,7 +217,7 @@ class Journal:
                 probe.after_step(items[-1], version, may_look=self.sees_backward)
             if probe.norm is not None:
                 self._add(_LEFTOVER, probe.norm, counted_in=_LOOKED)
-                probe.norm = None
+                self._leftover, probe.norm = probe.norm, None
             if self._notes or self._figures:
                 self._file(HostEntry(step, self._labels, None, self._figures))
                 self._labels, self._figures, self._notes = {}, {}, 0
@@ -202,29 +233,12 @@ class Journal:
             )
         self._entries.append(entry)
 
-    def _largest_rate(self, optimizers: list[Any]) -> float | None:
-        """Return the largest that is a number. Those that are tensors become one of the figures."""
-        rates = [group.get("lr") for each in optimizers for group in each.param_groups]
-        kinds = {*map(type, rates)}
-        if kinds == {float}:
-            return max(rates)
-        tensors, largest = rates, None
-        if kinds != {Tensor}:
-            tensors = [rate for rate in rates if isinstance(rate, Tensor)]
-            largest = max((float(rate) for rate in rates if isinstance(rate, Real)), default=None)
-        if tensors and self._is_in_graph:
-            self._add(_RATE, _stacked(tensors).max().clamp(min=largest or 0), counted_in=_HAS_RATE)
-            return None
-        if tensors:
-            self._figures |= {_RATE: _stacked(tensors), _HAS_RATE: 1.0}
-        return largest
-
-    def sample_weights(self, plan: Plan) -> None:
-        """Measure the weights that have made this step's gradients."""
-        if self._has_captured_step or is_capturing():
-            return
-        if (norms := weight_norms(plan)) is not None:
-            self._weights.append((self._state.steps, self._state.parameters.names.own, norms))
+    def has_signs_of_trouble(self) -> bool:
+        """Whether the rate is 0, or a gradient may have been left over. It waits for no device."""
+        latest = self._rates[(self._state.steps - 1) % self._length]
+        left, self._leftover = self._leftover, None
+        is_off = not isinstance(latest, Tensor | None) and not any(_listed(latest))
+        return is_off or (left is not None and (not is_readable(left) or bool(left > 0)))
 
     def _write_row(self, joined: passes.Passes | None) -> None:
         self._follow(self._state.counters.device)
@@ -250,39 +264,30 @@ class Journal:
         """
         end = self._state.steps
         rates = {at: self._rates[at % self._length] for at in range(max(0, end - length), end)}
+        sent = [at for at, each in rates.items() if isinstance(each, Tensor)]
+        alike = [at for at in sent if _kind_of(rates[at]) == _kind_of(rates[sent[-1]])]
         entries = list(islice(reversed(self._entries), length))[::-1]
-        weights = list(islice(reversed(self._weights), length // WEIGHTS_PERIOD + 1))[::-1]
         labels = {(e.step, at): label for e in entries for at, label in e.labels.items()}
         keys = [key for key, label in labels.items() if isinstance(label, Tensor)]
         held, add_figures = _figures_of(entries)
         tensors = [
             last_rows(self._rows, move(self._state.counters[_STEPS], self._rows.device), length),
-            *(norms for *_, norms in weights),
+            torch.stack([rates[at] for at in alike]) if alike else self._pending[:0],
             *(labels[key] for key in keys),
             *held,
         ]
 
-        def complete(history: History, rows: Tensor, *rest: Tensor) -> History:
+        def complete(history: History, rows: Tensor, sent_rates: Tensor, *rest: Tensor) -> History:
             steps = history.steps.tolist()
-            rows = add_figures(rows, rest[len(weights) + len(keys) :], end - length)
+            rows = add_figures(rows, rest[len(keys) :], end - length)
             first = steps[0] if steps else end
-            texts = labels | dict(zip(keys, rest[len(weights) :]))
-            samples = {
-                at - first: dict(zip(names, norms.tolist()))
-                for (at, names, _), norms in zip(weights, rest)
-                if 0 <= at - first < len(steps)
-            }
-            known = [
-                [each.get(name) or math.nan for name in history.names] for each in samples.values()
-            ]
+            texts = labels | dict(zip(keys, rest))
+            known = rates | dict.fromkeys(sent) | dict(zip(alike, sent_rates.tolist()))
+            by_step = [known.get(at) for at in steps]
             return replace(
                 history,
-                **_from_rows(
-                    history, rows[history.steps % len(rows)], [rates.get(at) for at in steps]
-                ),
+                **_from_rows(history, rows[history.steps % len(rows)], _table_of(by_step)),
                 steps=_numbered(history.steps, entries),
-                weight_rows=history.steps.new_tensor(list(samples)),
-                weight_norms=history.norms.new_tensor(known),
                 rank=dist.get_rank() if dist.is_initialized() else 0,
                 labels={(at - first, i): _text(t) for (at, i), t in texts.items() if at >= first},
             )
@@ -295,7 +300,6 @@ class Journal:
             "rows": add_figures(self._rows.cpu(), held, self._state.steps - self._length),
             "rates": list(self._rates),
             "entries": [entry[:3] for entry in self._entries],
-            "weights": list(self._weights),
         }
 
     def from_pickle(self, pickled: dict[str, Any]) -> None:
@@ -304,7 +308,6 @@ class Journal:
         self._entries.extend(
             HostEntry(step, labels, number, {}) for step, labels, number in pickled["entries"]
         )
-        self._weights.extend(pickled["weights"])
 
 
 def _figures_of(entries: Iterable[HostEntry]) -> tuple[list[Tensor], Callable[..., Tensor]]:
@@ -315,14 +318,14 @@ def _figures_of(entries: Iterable[HostEntry]) -> tuple[list[Tensor], Callable[..
     alike = defaultdict(list)
     for at, (*_, value) in enumerate(figures):
         if isinstance(value, Tensor):
-            alike[value.device, value.dtype, value.shape].append(at)
+            alike[_kind_of(value)].append(at)
     held = [torch.stack([figures[at][2] for at in each]) for each in alike.values()]
 
     def add_figures(rows: Tensor, copies: Sequence[Tensor], first_step: int) -> Tensor:
         values = [value for *_, value in figures]
         for each, copy in zip(alike.values(), copies):
-            for at, value in zip(each, copy.view(len(each), -1).amax(1).tolist()):
-                values[at] = value  # of several rates, the largest
+            for at, value in zip(each, copy.tolist()):
+                values[at] = value
         table = rows[:, : len(_COLUMNS)].view(torch.float64).tolist()
         for (step, column, _), value in zip(figures, values):
             if step >= first_step:
@@ -335,15 +338,19 @@ def _figures_of(entries: Iterable[HostEntry]) -> tuple[list[Tensor], Callable[..
     return held, add_figures
 
 
-def _from_rows(history: History, rows: Tensor, rates: list[float | None]) -> dict[str, Any]:
+def _from_rows(history: History, rows: Tensor, rates: Tensor) -> dict[str, Any]:
     """Return a History's fields from its steps' rows. A step without notes left an older row."""
     is_written = (rows[:, :1].view(torch.float64) == history.steps[:, None] + 1).view(-1, 1)
     figures = rows[:, : len(_COLUMNS)].view(torch.float64).where(is_written, 0).T
-    on_host = figures.new_tensor([math.nan if rate is None else rate for rate in rates])
+    largest = rates.nan_to_num(-1).amax(1) if rates.numel() else figures[0] * 0 - 1
     fields = {
+        "rates": rates,
         "has_loss": figures[_LOSSES] > 0,
         "loss": (figures[_LOSS_SUM] / figures[_LOSSES]).float(),
-        "rate": figures[_RATE].where(figures[_HAS_RATE] > 0, math.nan).fmax(on_host).float(),
+        "rate": figures[_RATE]
+        .where(figures[_HAS_RATE] > 0, math.nan)
+        .fmax(largest.where(largest >= 0, math.nan))
+        .float(),
         "leftover": figures[_LEFTOVER].where(figures[_LOOKED] > 0, math.nan).float(),
         "loss_scale": figures[_SCALE].float().where(figures[_SCALE] > 0, history.loss_scale),
     }

@@ -7,7 +7,7 @@ from ..stepping.plan import CLOSURE, Plan
 from ..stepping.step import GaveUp, Stepper
 from ..tensors import is_capturing
 from .diagnosis import Diagnosis
-from .journal import WEIGHTS_PERIOD
+from .samples import SLICES_PERIOD
 
 
 class Recorder:
@@ -17,7 +17,7 @@ class Recorder:
         state, settings = stepper.state, stepper.state.parameters.settings
         self._state, self._limit = state, settings.max_consecutive_skips
         self._period = PERIOD if self._limit is None else min(PERIOD, self._limit + 2)
-        self.diagnosis = Diagnosis(state, stepper.model.source.module) if settings.history else None
+        self.diagnosis = Diagnosis(stepper) if settings.history else None
         self.journal = self.diagnosis.journal if self.diagnosis else None
         self._passes = self.journal.passes if self.journal else None
         self.restart(Counters())
@@ -32,14 +32,21 @@ class Recorder:
     def prepare(self, plan: Plan) -> None:
         if self._passes:
             self._passes.check(self._state.parameters, plan)
-        if self.journal and not self._state.steps % WEIGHTS_PERIOD:
-            self.journal.sample_weights(plan)
+        is_due = self.diagnosis and not self._state.steps % SLICES_PERIOD
+        if (
+            is_due
+            and self.diagnosis
+            and not (self.diagnosis.journal.has_captured_step or is_capturing())
+        ):
+            self.diagnosis.samples.before_step(plan)
 
     def observe(self, plan: Plan, details: Details, *, has_waited: bool) -> None:
         if self._passes:
             details.passes = self._passes.join(plan)
-        if self.journal:
-            self.journal.record(plan, details.passes)
+        if diagnosis := self.diagnosis:
+            diagnosis.journal.record(plan, details.passes)
+            if diagnosis.samples.awaits_update and not is_capturing():
+                diagnosis.samples.after_update(plan, details)
         if plan.call.ending is not CLOSURE:  # that step goes on, and its caller looks at its end
             self.look(has_waited)
 
@@ -59,7 +66,9 @@ class Recorder:
         """Raise or warn if the counters or the history show trouble."""
         if diagnosis := self.diagnosis:
             diagnosis.calls += 1
-            if diagnosis.calls >= diagnosis.due:
+            on_host = self._state.counters_on_host
+            has_skipped = has_waited or (on_host and on_host[0] > diagnosis.skips)
+            if (has_skipped or diagnosis.calls >= diagnosis.due) and not diagnosis.is_adapted:
                 diagnosis.after_step(has_waited)
         self._calls += 1
         if self._limit is None:

@@ -72,6 +72,7 @@ class Pairing:
     Attributes:
         gradients: returns the Clipper's present gradients, by slot.
         slot_of: the slot of each parameter that both have, by its id.
+        unstepped: the slots that none of the optimizers holds.
         others: the optimizers' parameters that the Clipper was not given.
     """
 
@@ -103,7 +104,7 @@ class Pairing:
         self._stepped = {self.slot_of[id(p)]: p for p in stepped if id(p) in self.slot_of}
         flats = {slot: p.flat for slot, p in enumerate(known) if type(p) is FlatPart}
         self._stepped |= {s: f for s, f in flats.items() if self.slot_of[id(f)] in self._stepped}
-        self._unstepped = [slot for slot in range(len(named)) if slot not in self._stepped]
+        self.unstepped = [slot for slot in range(len(named)) if slot not in self._stepped]
         flags = bytes(slot not in self._stepped for slot in range(len(named)))
         self._unstepped_bits = int.from_bytes(flags, "big")
 
@@ -118,7 +119,7 @@ class Pairing:
 
     def _all_are_stepped(self, gradients: Sequence[Any]) -> bool:
         """Whether the optimizers step every gradient that there is. It reads none of them."""
-        if not self._unstepped:
+        if not self.unstepped:
             return True
         held = gradients if type(gradients) is _C.TensorList else _C.TensorList(gradients)
         return not int.from_bytes(held.present(), "big") & self._unstepped_bits
@@ -179,7 +180,7 @@ class Pairing:
         self, own: Sequence[Any], others: Sequence[Any], *, unclipped: int
     ) -> None:
         """A loss scale has to come off every gradient exactly once, so both must hold the same."""
-        left = [] if self._grad_of else [own[slot] for slot in self._unstepped]
+        left = [] if self._grad_of else [own[slot] for slot in self.unstepped]
         unstepped = sum(share is not None and share < 1 for share in coverage(left, by=others))
         if unclipped or unstepped:
             raise ValueError(

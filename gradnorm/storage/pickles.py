@@ -10,7 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..diagnose.finding import Finding
 from ..diagnose.history import History
+from ..diagnose.ledger import Ledger
 from ..model.followed import FollowedModel
 from ..model.parameters import first_reading
 from ..model.settings import Settings
@@ -79,7 +81,8 @@ def to_pickle(stepper: Stepper, recorder: Recorder) -> dict[str, Any]:
         "answers": settings["counted"] and local.answers,
         "state": state_dicts.as_state_dict(state_dicts.saved_of(stepper.state)),
         "history": diagnosis and vars(diagnosis.norms_history()),
-        "journal": diagnosis and diagnosis.journal.to_pickle(),
+        "journal": diagnosis and diagnosis.journal.to_pickle() | diagnosis.samples.to_pickle(),
+        "findings": diagnosis and ([*map(vars, diagnosis.ledger.entries)], diagnosis.ledger.judged),
         "statistics": model.buffers.earlier_values(),
     }
 
@@ -109,8 +112,11 @@ def from_pickle(pickled: dict[str, Any]) -> tuple[Stepper, Recorder]:
     if (history := pickled.get("history")) and stepper.state.ring and recorder.diagnosis:
         stepper.state.ring.load(History(**history))
         recorder.diagnosis.order.learn(history["backward_order"])
-    if recorder.journal and pickled.get("journal"):
-        recorder.journal.from_pickle(pickled["journal"])
-        if recorder.journal.passes:
-            recorder.journal.passes.may_have_missed = True
+    if (diagnosis := recorder.diagnosis) and pickled.get("journal"):
+        diagnosis.journal.from_pickle(pickled["journal"])
+        diagnosis.samples.from_pickle(pickled["journal"])
+        entries, judged = pickled.get("findings") or ([], -1)
+        diagnosis.ledger = Ledger([Finding(**each) for each in entries], judged)
+        if diagnosis.journal.passes:
+            diagnosis.journal.passes.may_have_missed = True
     return stepper, recorder
