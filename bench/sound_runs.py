@@ -91,7 +91,8 @@ def dpo() -> list[Player]:
     reference = copy.deepcopy(model).requires_grad_(False)
 
     def loss(_: int) -> Tensor:
-        chosen = next_bytes()[0]
+        inputs, labels = next_bytes()
+        chosen = torch.cat([inputs[:, :1], labels], 1)
         rejected = torch.where(torch.rand(chosen.shape) < 0.15, chosen.roll(1, 1), chosen)
         both = torch.cat([chosen, rejected])
         own, old = (
