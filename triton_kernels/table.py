@@ -6,6 +6,7 @@ import triton.language as tl
 from gradnorm import _C
 
 OPTIONS = {"num_warps": 8, "num_stages": 1, "enable_fp_fusion": True}
+OPTIONS["sanitize_overflow"] = False  # the hashes wrap around, which TRITON_DEBUG would refuse
 CHUNK_BYTES = tl.constexpr(_C.CHUNK_BYTES)
 ROW_WORDS, SLOT_BITS = tl.constexpr(_C.ROW_WORDS), tl.constexpr(_C.SLOT_BITS)
 SLOT_MASK = tl.constexpr(_C.MAX_TENSORS - 1)

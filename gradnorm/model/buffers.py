@@ -164,7 +164,7 @@ class Buffers:
     def end_step(self, skipped: Tensor) -> None:
         """Undo what the step's forward passes wrote if `skipped` is true, and save the result."""
         changed = self._changed(self.all)
-        if self._has_seen_forward:
+        if self._has_seen_forward and not is_capturing():  # no captured pass is seen
             self._save(changed)
         else:
             self._note_written(changed)

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._C import CHUNK_BYTES
 from ..backends import kernels_for
 from ..backends.structs import address
-from ..tensors import move, upload_words
+from ..tensors import is_capturing, move, upload_words
 
 
 class Restorer:
@@ -27,6 +27,10 @@ class Restorer:
 
     def run(self, skipped: Tensor | None = None) -> None:
         """Restore the values if `skipped` is true, and otherwise save them."""
+        # Buffers on the CPU have to wait for a GPU's decision, but only if forward has changed one.
+        is_far = skipped is not None and self._device.type == "cpu" and not skipped.is_cpu
+        if is_far and (is_capturing() or all(torch.equal(*pair) for pair in self._pairs)):
+            return
         skipped = skipped if skipped is None else move(skipped, self._device)
         if self._kernels:
             arguments = self._spans.data_ptr(), self._count, address(skipped)

@@ -318,3 +318,26 @@ def test_the_model_keeps_no_trace_of_the_clipper():
     del clipper
     gc.collect()
     assert not model[1]._load_state_dict_post_hooks
+
+
+@pytest.mark.gpu
+def test_a_graph_restores_after_a_stray_pass_and_beside_a_buffer_on_the_cpu():
+    def step():
+        model(x).square().sum().backward()
+        clipper.step(optimizer, zero_grad=True)
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).cuda()
+    model.register_buffer("unused", torch.zeros(()))
+    optimizer = optim.AdamW(model.parameters(), fused=True, capturable=True)
+    clipper, x = Clipper(model), torch.randn(4, 2, device="cuda")
+    step()
+    with no_sync():
+        step()
+    model(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    graph.replay()
+    before = statistics(model)
+    x.fill_(math.nan)
+    graph.replay()
+    assert torch.equal(statistics(model), before)
