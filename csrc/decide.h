@@ -15,6 +15,7 @@ struct Counters {
 
 // A step is heavy if a learnt threshold leaves less than this share of its gradients.
 constexpr double kHeavyCoefficient = 0.25;
+constexpr int kIdleSteps = 7;  // a prime, so that no cycle of tasks keeps step with it
 
 // A row of the history is each name's norm, and then these.
 enum HistoryColumn { kTotal, kLimit, kCoefficient, kLossScale, kSkipped, kHistoryColumns };
@@ -33,7 +34,7 @@ struct DecideTables {
   uint8_t* state;   // the policy's
   const uint8_t* initial_state;
   int64_t state_bytes;
-  int64_t restart_after;  // heavy steps in a row, or 0
+  int64_t restart_after;  // more heavy steps than light ones, or 0
   float* history;
   int64_t history_length;
 };
@@ -164,17 +165,18 @@ GRADNORM_DEVICE void conclude(const DecideArguments& in, const DecideTables& tab
   const bool nonfinite = !is_finite(in.report_fp64 ? total : double(float(total)));
   Counters counters = *tables.counters;
 
-  double invalid = 0, heavy = 0, least_limit = INFINITY, least_coefficient = INFINITY;
+  double invalid = 0, heavy = 0, idle = 0, least_limit = INFINITY, least_coefficient = INFINITY;
   for (int64_t i = threads.index(); i < thresholds.count; i += Threads::kCount) {
     const double coefficient = coefficient_of(in, i), limit = in.limit.read(i * in.limit_stride);
     // A bad threshold or coefficient on the device cannot be refused without a sync.
     invalid += coefficient != coefficient || (limit == 0 && is_users(in, limit));
     heavy += thresholds.adaptive[i] && in.figures[thresholds.first_norm + i] > 0 &&
              coefficient < kHeavyCoefficient && !is_users(in, limit);
+    idle += thresholds.adaptive[i] && in.figures[thresholds.first_norm + i] == 0;
     least_limit = fmin(least_limit, limit);
     least_coefficient = fmin(least_coefficient, coefficient);
   }
-  invalid = threads.sum(invalid), heavy = threads.sum(heavy);
+  invalid = threads.sum(invalid), heavy = threads.sum(heavy), idle = threads.sum(idle);
   least_limit = -threads.max(-least_limit), least_coefficient = -threads.max(-least_coefficient);
   bool skipped = nonfinite || invalid != 0;
   for (int64_t at = 0; at < in.skip_count; ++at) skipped |= in.skips[at];
@@ -219,8 +221,11 @@ GRADNORM_DEVICE void conclude(const DecideArguments& in, const DecideTables& tab
     counters.skips += skipped;
     counters.skips_in_a_row = skipped ? counters.skips_in_a_row + 1 : 0;
   }
-  if (!skipped && total != 0)
-    counters.heavy_in_a_row = heavy != 0 ? counters.heavy_in_a_row + 1 : 0;
+  if (!skipped && total != 0) {
+    // A light step takes one heavy step back. It says little if a starved tensor may be idle in it.
+    const bool is_light = heavy == 0 && (idle == 0 || counters.steps % kIdleSteps == 0);
+    counters.heavy_in_a_row += (heavy != 0) - (is_light && counters.heavy_in_a_row > 0);
+  }
   const bool restart = tables.restart_after && counters.heavy_in_a_row >= tables.restart_after;
   if (restart) counters.heavy_in_a_row = 0;
 

@@ -1,7 +1,7 @@
 // Saves a model's buffers, or after a skipped step gives them their saved values back.
 #pragma once
 
-#include <cstdint>
+#include "table.h"
 
 namespace gradnorm {
 
@@ -10,7 +10,27 @@ struct SavedSpan {
   char* live;
   char* saved;
   int64_t bytes;
+  // At the end of a sound step, an element whose bits without the sign are above `largest` goes
+  // back to its saved value too. `item_size` is 0 for a buffer without that rule.
+  int64_t item_size, largest;
 };
+
+template <class Bits>
+GRADNORM_INLINE void keep_if_sound(const SavedSpan& span, int64_t index) {
+  Bits &live = reinterpret_cast<Bits*>(span.live)[index],
+       &saved = reinterpret_cast<Bits*>(span.saved)[index];
+  const Bits value = Bits(live << 1) >> 1 > uint64_t(span.largest) ? saved : live;
+  live = saved = value;
+}
+
+// Takes every `stride`-th element from `first` on.
+GRADNORM_INLINE void keep_sound_values(const SavedSpan& span, int first, int stride) {
+  for (int64_t at = first; at * span.item_size < span.bytes; at += stride) {
+    if (span.item_size == 2) keep_if_sound<uint16_t>(span, at);
+    if (span.item_size == 4) keep_if_sound<uint32_t>(span, at);
+    if (span.item_size == 8) keep_if_sound<uint64_t>(span, at);
+  }
+}
 
 struct RestoreArguments {
   const SavedSpan* spans;

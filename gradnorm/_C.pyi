@@ -4,6 +4,7 @@ from typing import Any
 CHUNK_BYTES: int
 CHUNK_ELEMENTS: int
 HEADER_SIZE: int
+IDLE_STEPS: int
 HEAVY_COEFFICIENT: float
 HISTORY_COLUMNS: int
 MAX_TENSORS: int

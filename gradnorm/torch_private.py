@@ -5,6 +5,7 @@ fails the import.
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from operator import attrgetter, methodcaller
 from pkgutil import resolve_name
 from typing import Any, NoReturn
@@ -155,6 +156,15 @@ def set_global_hook_test(test: Callable[[], bool]) -> Callable[[], Any]:
     module: Any = torch.nn.modules.module
     old, module._has_any_global_hook = module._has_any_global_hook, test
     return old
+
+
+EXPORT = "torch._dynamo.functional_export"  # imported with Dynamo, and so with any optimizer
+
+
+def wrap_export_capture(wrapper: Callable[..., Any]) -> None:
+    """Run a strict export's tracing as `wrapper(trace, ...)`."""
+    if capture := getattr(module := resolve_name(EXPORT), "fullgraph_capture", None):
+        module.fullgraph_capture = partial(wrapper, capture)
 
 
 def at_trace_time(callback: Callable[[Any], None], module: Any) -> None:

@@ -30,6 +30,7 @@ STATE_BYTES, RESTART_AFTER, HISTORY, LENGTH = (tl.constexpr(word) for word in ra
 PREPARE, CONCLUDE = tl.constexpr(structs.PREPARE), tl.constexpr(structs.CONCLUDE)
 POISON, RAISE = (tl.constexpr(structs.ON_NONFINITE.index(mode)) for mode in ("poison", "raise"))
 HEAVY, HISTORY_COLUMNS = tl.constexpr(_C.HEAVY_COEFFICIENT), tl.constexpr(_C.HISTORY_COLUMNS)
+IDLE_STEPS = tl.constexpr(_C.IDLE_STEPS)
 
 
 @triton.jit
@@ -161,14 +162,15 @@ def advance(
     finite: tl.tensor,
     skipped: tl.tensor,
     heavy: tl.tensor,
+    idle: tl.tensor,
 ) -> None:
     """Moves the counters and the policy's state on by one step."""
     counters, lanes = at(tl.load(tables + COUNTERS), tl.int64), tl.arange(0, LANES)
     skips, in_a_row = tl.load(counters), tl.load(counters + 1)
     steps, heavy_in_a_row = tl.load(counters + 2), tl.load(counters + 3)
-    heavy_in_a_row = tl.where(
-        skipped | (total == 0), heavy_in_a_row, tl.where(heavy, heavy_in_a_row + 1, 0)
-    )
+    lighter = tl.where(idle & ((steps + 1) % IDLE_STEPS != 0), heavy_in_a_row, heavy_in_a_row - 1)
+    counted = tl.where(heavy, heavy_in_a_row + 1, tl.maximum(lighter, 0))
+    heavy_in_a_row = tl.where(skipped | (total == 0), heavy_in_a_row, counted)
     restart_after = tl.load(tables + RESTART_AFTER)
     restart = (restart_after != 0) & (heavy_in_a_row >= restart_after)
     counts = finite | (tl.load(tables + ON_NONFINITE) != RAISE)
@@ -224,6 +226,7 @@ def decide_kernel(
         finite = tl.where(report_fp64 != 0, total, total.to(tl.float32).to(tl.float64)) < INF
 
         invalid, heavy = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.int32)
+        idle = tl.zeros([LANES], tl.int32)
         least_limit = tl.full([LANES], INF, tl.float64)
         least_coefficient = tl.full([LANES], INF, tl.float64)
         for start in range(0, count, LANES):
@@ -238,6 +241,7 @@ def decide_kernel(
                 is_users |= limits == tl.load(at(caps, tl.float64) + cap)
             invalid += (inside & ((found != found) | (is_users & (limits == 0)))).to(tl.int32)
             heavy += (adaptive & (norms > 0) & (found < HEAVY) & (is_users == 0)).to(tl.int32)
+            idle += (adaptive & (norms == 0)).to(tl.int32)
             least_limit = tl.where(inside & (limits < least_limit), limits, least_limit)
             least_coefficient = tl.where(
                 inside & (found < least_coefficient), found, least_coefficient
@@ -276,7 +280,7 @@ def decide_kernel(
 
         applied = tl.where(clips, tl.min(least_coefficient), unclipped)
         store_history(tables, figures, tl.min(least_limit), applied, scale, skipped)
-        advance(tables, next_state, total, finite, skipped, tl.sum(heavy) != 0)
+        advance(tables, next_state, total, finite, skipped, tl.sum(heavy) != 0, tl.sum(idle) != 0)
         store_in_report(report, report_fp64, count * 0, total, count > 0)
         overflowed = finite == 0
         if buffer != 0:  # a rank's fault must leave the loss scale alone

@@ -21,8 +21,13 @@ void bind_decide(pybind11::module_& module) {
       module, "restore", +[](const RestoreArguments& in, int) {
         const bool restores = in.skipped && *in.skipped;
         for (int64_t at = 0; at < in.count; ++at) {
-          const auto [live, saved, bytes] = in.spans[at];
-          memcpy(restores ? live : saved, restores ? saved : live, bytes);
+          const SavedSpan& span = in.spans[at];
+          if (in.skipped && !restores && span.item_size) {
+            keep_sound_values(span, 0, 1);
+          } else {
+            memcpy(restores ? span.live : span.saved, restores ? span.saved : span.live,
+                   span.bytes);
+          }
         }
       });
   module.def("read_header", [](uintptr_t address) {
@@ -32,6 +37,7 @@ void bind_decide(pybind11::module_& module) {
   });
   module.attr("HEADER_SIZE") = int(kHeaderSize);
   module.attr("HISTORY_COLUMNS") = int(kHistoryColumns);
+  module.attr("IDLE_STEPS") = kIdleSteps;
   module.attr("HEAVY_COEFFICIENT") = kHeavyCoefficient;
 }
 

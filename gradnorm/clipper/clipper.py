@@ -68,8 +68,8 @@ class Clipper:
         replicas: data-parallel ranks, which agree on overflow but do not add up their norms. By
             default those of a DDP module. False takes none, and saves the all-reduce.
         max_consecutive_skips: more skipped steps in a row are an error. None allows any number.
-        restart_after: a policy whose learnt threshold has left under a quarter of the norm for so
-            many steps in a row starts afresh. None turns that off.
+        restart_after: a policy whose learnt threshold has left under a quarter of the norm in so
+            many more steps than it has not starts afresh. None turns that off.
         history: how many steps of each parameter's norm to keep, for `explain`. 0 keeps none.
         history_dir: a folder in which rank 0 saves the history when there is trouble.
         statistics: whether reports give each gradient's largest magnitude and counts.

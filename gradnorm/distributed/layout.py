@@ -68,14 +68,13 @@ def _averaged_by(ddp: DistributedDataParallel) -> set[int]:
 def are_gradients_averaged(ddp: DistributedDataParallel) -> bool:
     """Whether all of DDP's ranks have reached this step, with the same gradients.
 
-    They have not under `no_sync` or local SGD. After `join`, they have taken different numbers of
-    steps.
+    They have not inside `no_sync` or under local SGD. After `join`, they have taken different
+    numbers of steps.
     """
-    is_synced = ddp.require_backward_grad_sync and ddp.require_forward_param_sync
     is_local = any(
         "local" in getattr(hook, "__name__", "").lower() for hook, _ in comm_hooks_of(ddp)
     )
-    return is_synced and not (is_local or is_under_join(ddp))
+    return ddp.require_backward_grad_sync and not (is_local or is_under_join(ddp))
 
 
 def holders_of(
@@ -103,10 +102,9 @@ def holders_of(
     group = given or _pipeline_group(list(meshes.values()), stage)
     group = _spanning(sharding.groups, group)
 
-    # A parameter outside all known modules may be in a DDP that has not been seen.
     inside = {id(p) for module in modules for p in module.parameters()}
     trained = {id(p) for p in parameters if p.requires_grad}
-    wrappers = [m for root in modules for m in root.modules() if trained <= inside]
+    wrappers = [m for root in modules for m in root.modules()]
     ddps = [m for m in dict.fromkeys(wrappers) if isinstance(m, DistributedDataParallel)]
     ddps = [ddp for ddp in ddps if ddp.process_group.size() > 1 and trained & _averaged_by(ddp)]
     averages = [*sharding.averages, *((ddp.process_group, _averaged_by(ddp)) for ddp in ddps)]
@@ -117,6 +115,8 @@ def holders_of(
     shared = sharding.sharded.union(*(ids for each, ids in averages if _ranks(each) >= ranks))
     shared |= {id(p) for p in (*parameters, *sharding.unplaced) if isinstance(p, DTensor)}
     shared |= {*map(id, sharding.unplaced)}
+    if ddps:  # the user may average a parameter outside DDP, so the first replica's norm is taken
+        shared |= trained - inside
     own = [len(ranks) > 1 and p.requires_grad and id(p) not in shared for p in parameters]
     if any(own) and may_replicate and not (group and ranks <= _ranks(group)):
         if group is None and frozenset(ranks) in data_parallel:

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from ..delayed import DelayedCopy
 from ..stages.fingerprint import fingerprints
-from ..stages.restore import Restorer
-from ..tensors import is_capturing, is_freed, is_readable, unwrapped
+from ..stages.restore import Restorer, Saved
+from ..tensors import is_capturing, is_freed, unwrapped
 from ..torch_private import buffer_dict_of, unsaved_buffers_of, version_of
 from .forwards import WeakHook
 
@@ -74,6 +74,11 @@ class _Buffer:
         self.trial, self.fingerprint = _TRIAL_STEPS, None
         return bool(old or self.stamp)
 
+    def as_saved(self, *, has_rule: bool) -> Saved:
+        """`has_rule` says that NaN is no value to keep, and nor is inf in running statistics."""
+        dtype = self.tensor.dtype if has_rule else None
+        return Saved(self.memory, self.earlier, dtype, not self.key.startswith("running_"))
+
     def host_state(self) -> list[Any]:
         """Return what its module keeps on the host, which a skip on the device cannot undo."""
         shapes = [getattr(each, "shape", None) for _, each in buffer_dict_of(self.module).items()]
@@ -92,7 +97,7 @@ def _has_values(tensor: Any) -> bool:
     )
 
 
-def _remove(hooks: list[Any]) -> None:
+def remove_hooks(hooks: list[Any]) -> None:
     while hooks:
         hooks.pop().remove()
 
@@ -118,7 +123,7 @@ class Buffers:
         self._probed: list[tuple[_Buffer, Any]] = []
         self._copy = DelayedCopy()
         self._hooks: list[Any] = []
-        weakref.finalize(self, _remove, self._hooks)
+        weakref.finalize(self, remove_hooks, self._hooks)
 
     def read(self, roots: Iterable[nn.Module]) -> None:
         """List the buffers again, and save those that are new."""
@@ -137,7 +142,7 @@ class Buffers:
         self.all, self._of_module = list(found.values()), defaultdict(list)
         for each in self.all:
             self._of_module[id(each.module)].append(each)
-        _remove(self._hooks)
+        remove_hooks(self._hooks)
         register, hook = nn.Module.register_load_state_dict_post_hook, WeakHook(self._after_load)
         self._hooks += [register(own[0].module, hook) for own in self._of_module.values()]
         self._changed([each for key, each in found.items() if key not in known])
@@ -175,8 +180,7 @@ class Buffers:
         if not is_capturing():
             self._probe()
         for each in [each for each in self.saved if each.is_replaced]:
-            may_restore = not is_readable(skipped) or skipped
-            if may_restore and buffer_dict_of(each.module)[each.key] is each.tensor:
+            if buffer_dict_of(each.module)[each.key] is each.tensor:
                 # The new tensor may be the user's too, as after `self.last_input = x`.
                 with torch.inference_mode(False):
                     buffer_dict_of(each.module)[each.key] = each.tensor.detach().clone()
@@ -202,7 +206,7 @@ class Buffers:
 
     def _after_load(self, module: nn.Module) -> None:
         """Loaded values stay, also where the next forward pass cannot be seen to begin."""
-        self._save(self._changed(self._of_module.get(id(module), ())))
+        self._save(self._changed(self._of_module.get(id(module), ())), is_loaded=True)
 
     def _changed(self, buffers: Iterable[_Buffer]) -> list[_Buffer]:
         changed = [each for each in buffers if each.has_changed()]
@@ -214,10 +218,11 @@ class Buffers:
         for each in buffers:
             each.is_written = True
 
-    def _save(self, buffers: Sequence[_Buffer]) -> None:
+    def _save(self, buffers: Sequence[_Buffer], *, is_loaded: bool = False) -> None:
+        """Keep what was written outside forward. NaN comes from a pass all the same."""
         for each in buffers:
             if each.earlier is not None:
-                each.earlier.copy_(each.memory)
+                each.as_saved(has_rule=not is_loaded).save_sound_values()
                 each.is_replaced, each.attributes = False, each.is_persistent or each.host_state()
 
     def _save_all(self, unless: Tensor | None = None) -> None:
@@ -226,8 +231,8 @@ class Buffers:
         if addresses != self._addresses:
             by_device = defaultdict(list)
             for each in self.saved:
-                by_device[each.memory.device].append((each.memory, each.earlier))
-            self._restorers = [Restorer(*zip(*pairs)) for pairs in by_device.values()]
+                by_device[each.memory.device].append(each.as_saved(has_rule=each.is_persistent))
+            self._restorers = list(map(Restorer, by_device.values()))
             self._addresses = None if is_capturing() else addresses  # only a replay fills them
         if is_capturing():
             self._in_graphs.append(self._restorers)

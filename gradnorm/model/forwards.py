@@ -4,6 +4,7 @@ A hook that stayed on a module would be pickled, copied and scripted with it. So
 torch's global hooks, which is there only while somebody waits for a pass to begin.
 """
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -31,7 +32,7 @@ class WeakHook:
         self._method = weakref.WeakMethod(method)
 
     def __call__(self, module: nn.Module, *_: object) -> None:
-        if method := self._method():
+        if not is_dynamo_compiling() and (method := self._method()):
             method(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -82,6 +83,8 @@ def _set_waiting(key: int, listener: "weakref.ref[Listener] | None" = None) -> N
         # Code that was compiled with the hook would be compiled again without it.
         if _waiting or compiled_modules:
             _hide_from_compile_warning()
+            if torch_private.EXPORT in sys.modules:
+                _hide_from_export()
             torch_private.forward_pre_hooks[_KEY] = _before_any_forward
         else:
             torch_private.forward_pre_hooks.pop(_KEY, None)
@@ -95,6 +98,21 @@ def _hide_from_compile_warning() -> None:
         return has_any() and [*has_any()] != [_KEY]
 
     has_any = torch_private.set_global_hook_test(has_others)
+
+
+@cache
+def _hide_from_export() -> None:
+    """A strict `torch.export` fails if there is any global hook."""
+
+    def without_hook(capture: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with _lock:
+            torch_private.forward_pre_hooks.pop(_KEY, None)
+            try:
+                return capture(*args, **kwargs)
+            finally:
+                _set_waiting(0)
+
+    torch_private.wrap_export_capture(without_hook)
 
 
 def _listeners() -> list[Listener]:

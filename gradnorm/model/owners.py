@@ -71,6 +71,17 @@ def calling_stage(parameters: Iterable[Tensor]) -> Any:
     return None if held.isdisjoint(map(id, weights_of(parameters))) else stage
 
 
+def calling_module(module: nn.Module) -> nn.Module:
+    """Return the outermost module around this one whose method runs, as in `model.loss(x)`."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, nn.Module) and any(each is module for each in caller.modules()):
+                module = caller
+    return module
+
+
 class Owners:
     """The outermost modules that have been seen to run with any of the wanted parameters.
 
@@ -130,11 +141,26 @@ class Owners:
                     else:
                         del result[name]
             for path, new in now.items():
-                is_new = new.requires_grad and id(new) not in taken and path not in trained
+                is_successor = path in trained and trained[path] not in present
+                is_new = new.requires_grad and id(new) not in taken and not is_successor
                 is_wanted = is_new and (may_add is None or id(new) in may_add)
                 if is_wanted and all(key in name_of for key in _neighbours(path, trained)):
                     result[f"{path} (new)" if path in result else path] = new
+        self._refuse_replaced_early(result)
         return result
+
+    def _refuse_replaced_early(self, listed: dict[str, Tensor]) -> None:
+        """A part that was replaced before the first pass leaves listed parameters in no module."""
+        lost = [p for p in self.missing.values() if p.grad is None]
+        known = {*map(id, weights_of(listed.values()))}
+        for module in self.modules if lost else ():
+            new = {n: p for n, p in module.named_parameters() if id(p) not in known}
+            new = {name: p for name, p in new.items() if p.grad is not None}
+            if [p.ndim for p in new.values()] == [p.ndim for p in lost]:
+                raise ValueError(
+                    f"{next(iter(new))!r} has taken the place of a parameter in the Clipper's "
+                    "list; construct the Clipper from the module, or after the change"
+                )
 
 
 def _neighbours(name: str, trained: dict[str, int]) -> list[int]:

@@ -22,7 +22,7 @@ from gradnorm.stages.fingerprint import fingerprints
 from gradnorm.stages.follow import follow
 from gradnorm.stages.gather import gather, place_on
 from gradnorm.stages.measure import measure
-from gradnorm.stages.restore import Restorer
+from gradnorm.stages.restore import Restorer, Saved
 from gradnorm.stages.statistics import measure_with_statistics
 from gradnorm.stages.update import Operands, route, update
 
@@ -130,8 +130,11 @@ unpack = structs.UnpackArguments(wire, buffer.data_ptr(), norms.data_ptr(), tota
 place.kernels.launch("unpack", unpack, place.device)
 oracle.assert_norm(total, memory[0].item())
 spans = [(placed(*edge), placed(torch.zeros_like(edge[0]))) for edge in edges]
-restorer = Restorer(*([each.view(torch.uint8) for each in side] for side in zip(*spans)))
+restorer = Restorer([Saved(*(x.view(torch.uint8) for x in pair), pair[0].dtype) for pair in spans])
 restorer.run()
+for live, _ in spans:
+    live.fill_(math.nan)
+restorer.run(placed(torch.tensor([False]))[0])
 for live, _ in spans:
     live.zero_()
 restorer.run(placed(torch.tensor([True]))[0])

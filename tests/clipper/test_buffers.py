@@ -341,3 +341,52 @@ def test_a_graph_restores_after_a_stray_pass_and_beside_a_buffer_on_the_cpu():
     x.fill_(math.nan)
     graph.replay()
     assert torch.equal(statistics(model), before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("value", [math.nan, -math.nan, math.inf])
+def test_a_batch_that_the_loop_drops_leaves_no_nan(device, dtype, value):
+    model = Averaging(lambda module, x: None).to(device, dtype)
+    model.register_buffer("running_var", torch.full((300,), -2.0).to(device, dtype))
+    model.write = lambda *_: (model.running_var[1:].mul_(factor), model.average.data.add_(factor))
+    clipper, x = Clipper(model), torch.ones(2, 3).to(device, dtype)
+    for factor in 2, value, 2:
+        loss = model(x)
+        if factor == 2:
+            loss.backward()
+            assert not clipper.clip_().skipped
+    assert model.running_var.tolist() == [-2] + [-4] * 299
+    assert (model.average == (math.inf if value == math.inf else 2)).all()
+
+
+def test_nan_from_a_method_that_checkpointing_runs_again_is_undone():
+    class Model(nn.Linear):
+        def averaged(self, x):
+            self.average.lerp_(x.detach().mean(0), 0.5)
+            return super().forward(x).sin()
+
+        def forward(self, x):
+            return checkpoint(self.averaged, x, use_reentrant=False)
+
+    (model := Model(2, 1)).register_buffer("average", torch.ones(2))
+    clipper = Clipper(model)
+    model(torch.full((3, 2), math.nan)).sum().backward()
+    assert clipper.clip_().skipped and model.average.tolist() == [1, 1]
+
+
+def test_a_list_finds_a_model_that_is_run_through_a_method():
+    class Model(nn.Sequential):
+        def loss(self, x):
+            return self[1](self[0](x)).sum()
+
+    model = Model(nn.Linear(2, 2), nn.BatchNorm1d(2, affine=False))
+    clipper, before = Clipper([*model.parameters()]), statistics(model)
+    model.loss(torch.full((3, 2), math.nan)).backward()
+    assert clipper.clip_().skipped and torch.equal(statistics(model), before)
+
+
+def test_a_strict_export_is_left_alone():
+    optim.SGD((model := nn.Sequential(nn.Linear(2, 2))).parameters())
+    clipper = Clipper(network())
+    exported = torch.export.export(model, (x := torch.ones(2),), strict=True)
+    assert torch.equal(exported.module()(x), model(x)) and clipper

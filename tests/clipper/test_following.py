@@ -4,6 +4,7 @@ import copy
 import gc
 import multiprocessing
 
+import oracle
 import pytest
 import torch
 import torch.distributed as dist
@@ -188,3 +189,22 @@ def test_a_forked_child_starts_no_threads(two_threads):
     results = context.Queue()
     context.Process(target=clip_in_child, args=(gradients, results), daemon=True).start()
     assert results.get(timeout=60) == 1024
+
+
+def test_a_list_takes_a_layer_that_is_inserted_before_the_others():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
+    clipper = Clipper([*model.parameters()], "inf")
+    for _ in range(2):
+        model(torch.ones(2)).backward()
+        oracle.assert_norm(
+            clipper.clip_().total_norm, oracle.norm(p.grad for p in model.parameters())
+        )
+        model.insert(0, nn.Linear(2, 2))
+
+
+def test_a_list_refuses_a_head_that_was_replaced_before_the_first_pass():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 3))
+    clipper, model[1] = Clipper([*model.parameters()]), nn.Linear(2, 1)
+    model(torch.ones(2)).backward()
+    with pytest.raises(ValueError, match=r"'1\.weight' has taken the place"):
+        clipper.clip_()

@@ -320,3 +320,22 @@ def test_a_mesh_under_nccl_makes_no_communicator_for_all_ranks(ranks):
     with mock.patch.object(dist, "group", SimpleNamespace(WORLD=unused)):
         assert Clipper([weight]).clip_().total_norm == 5
     assert not has_communicator(unused, "cuda") and has_communicator(mesh.get_group(1), "cuda")
+
+
+@on(2, nccl=False)
+@pytest.mark.parametrize("given", ["the wrapper", "the inner module", "a list with one more"])
+def test_ddps_ranks_skip_together_also_after_an_evaluation_on_one(ranks, given):
+    wrapped, extra = DistributedDataParallel(model := net()), nn.Parameter(torch.zeros(1))
+    sources = {"the wrapper": wrapped, "the inner module": model}
+    clipper = Clipper(sources.get(given, [*wrapped.parameters(), extra]), "inf")
+    for is_bad in False, True, False:
+        wrapped.zero_grad()
+        loss_of(wrapped).backward()
+        extra.grad = torch.full((1,), 12.0 * ranks.rank)
+        if ranks.rank == 0:
+            with torch.no_grad():
+                loss_of(wrapped)
+        elif is_bad:
+            model.weight.grad.fill_(math.nan)
+        report = clipper.clip_()
+        assert report.skipped == is_bad and (is_bad or report.total_norm == 5)

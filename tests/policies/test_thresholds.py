@@ -520,3 +520,18 @@ def test_adagc_keeps_the_mean_of_a_gradient_that_is_zero_for_a_step():
     run = Run(AdaGC(warmup_steps=1, max_norm=99))
     run.step(3, 4), run.step(0, 4)
     assert run.state()["gamma"] == [3, 4]
+
+
+@pytest.mark.parametrize("case", ["an idle tensor", "an easy batch"])
+def test_light_steps_now_and_then_do_not_keep_a_policy_stuck(device, case):
+    parameters = holding(*torch.ones(2, 1, device=device))
+    kind = AdaGC if case == "an idle tensor" else ZClip
+    clipper = Clipper(parameters, kind(warmup_steps=2, max_norm=99), restart_after=8)
+    for step in range(23):
+        sizes = 1, 1e-6 if step < 2 else 1 - step % 2
+        if case == "an easy batch":
+            sizes = [1 if step < 2 or step % 5 == 0 else 30] * 2
+        for parameter, size in zip(parameters, sizes):
+            parameter.grad.fill_(size)
+        report = clipper.clip_()
+    assert report.coefficient.min() > 0.25
