@@ -82,7 +82,17 @@ def odd_passes(history: History, spikes: Tensor) -> Tensor:
     rise, usual_apart = history.total_norm / usual, _recent(apart, USUAL_STEPS).nanmedian(1).values
     by_norm = (apart > _FAR_APART * usual_apart) & (rise > _APART)
     with_loss = spikes.gather(1, at)[:, 0] & (apart > 1)
-    return is_known & (by_norm | with_loss)
+    is_odd, losses = (is_known & (by_norm | with_loss)).tolist(), history.pass_losses
+    # Data that stays corrupt soon looks usual, so it is held to the step in which it began.
+    gaps = (losses.nan_to_num(-math.inf).amax(1) - losses.nanmedian(1).values).tolist()
+    ratios, first = apart.tolist(), 0
+    for row in range(1, len(is_odd)):
+        first = row - 1 if row < 2 or not is_odd[row - 2] else first
+        if is_odd[row - 1] and with_loss[first]:
+            is_odd[row] |= gaps[row] > gaps[first] / 2
+        elif is_odd[row - 1]:
+            is_odd[row] |= ratios[row] > max(_APART, ratios[first] / 2)
+    return history.skipped.new_tensor(is_odd)
 
 
 def has_passes(history: History, row: int) -> bool:

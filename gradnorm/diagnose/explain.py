@@ -18,6 +18,7 @@ _LONGEST_PAUSE = 3  # sound steps within one spell of trouble
 _HARMLESS = 20  # times the usual total norm, if it was clipped and the loss took no notice
 _HARMLESS_WHILE_LEARNING = 50  # the same, if the loss has fallen meanwhile
 _LOOK_BACK = 1024  # steps before a spell at least, and else since the one before
+_ROUTINE, _FIRST_STEPS = 3, 16  # earlier rises, not counting a run's first steps
 _LASTING = 3  # steps of NaN in a row, which no single batch explains
 _STALLS = "no_gradient", "underflow", "detached", "dead", "zero_grad"
 
@@ -89,6 +90,18 @@ def _placed(history: History, cause: Cause, spikes: Tensor) -> Cause:
     return cause
 
 
+def _is_routine(history: History, cause: Cause) -> bool:
+    """Whether norms as large came several times before, as with a penalty in every 16th step."""
+    column = next(iter(cause.evidence), None)
+    norms = history.total_norm if column is None else history.norms[:, column]
+    before = norms[: cause.start][history.steps[: cause.start] >= _FIRST_STEPS]
+    own = norms[cause.start : cause.last + 1]
+    has_risen = own.max() > norms[: cause.start].nanmedian() if cause.start else False
+    return bool(
+        has_risen and (before > own.max() / 3).sum() >= _ROUTINE and "vanish" not in cause.text
+    )
+
+
 def _spells(rows: list[int], nonfinite: Tensor) -> list[list[int]]:
     """A rise may pause and go on. Bad batches with a sound step between them are two troubles."""
     spells: list[list[int]] = []
@@ -141,7 +154,9 @@ def _loud_causes(history: History) -> list[Cause]:
             and cause.start <= causes[-1].last
         ):
             causes.pop()  # a slow rise crosses the bar several times
-        causes.append(_placed(history, cause._replace(last=last, certain=is_fact), spikes))
+        cause = cause._replace(last=last, certain=is_fact)
+        if is_fact or by_pass[spell].any() or not _is_routine(history, cause):
+            causes.append(_placed(history, cause, spikes))
     alarms = {row: place_of(history, row, spikes)[0] for row in rows[by_norm | by_pass].tolist()}
     return causes + rank_causes(history, {k: v for k, v in alarms.items() if v is not None})
 
@@ -170,7 +185,9 @@ def _follows_from(later: Cause, earlier: Cause) -> bool:
     return False
 
 
-def causes_in(history: History, past: History | None) -> list[tuple[History, Cause]]:
+def causes_in(
+    history: History, past: History | None, earlier_rates: Tensor | None
+) -> list[tuple[History, Cause]]:
     """Return all troubles, oldest first, each with the history whose rows it speaks of."""
     if not history.names:
         return []
@@ -178,9 +195,11 @@ def causes_in(history: History, past: History | None) -> list[tuple[History, Cau
     resumed = []
     if past and len(past.steps) and history.steps[0] - past.steps[-1] <= _LOOK_BACK // 16:
         both, before = after_resume(past, history), len(past.steps)
-        resumed = [(both, each) for each in jumps(both) if 0 <= each.start - before < FEWEST_STEPS]
+        resumed = [
+            (both, each) for each in jumps(both, None) if 0 <= each.start - before < FEWEST_STEPS
+        ]
     for cause in (
-        *rate_causes(history),
+        *rate_causes(history, earlier_rates),
         *pile_ups(history),
         *stalls(history),
         *not_updating(history),

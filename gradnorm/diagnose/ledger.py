@@ -4,9 +4,12 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from torch import Tensor
+
 from .explain import causes_in
 from .finding import Finding, finding_of, told_in_full
 from .history import History
+from .rates import rates_of
 
 # Later evidence may add a finding of these kinds over steps that already have another.
 _DEEPER = "rank", "rate", "update", "overflow", "dead", "detached", "not_updating", "layer"
@@ -27,6 +30,7 @@ class Ledger:
     def __init__(self, entries: Iterable[Finding] = (), judged: float = -math.inf) -> None:
         self.entries = list(entries)  # in the order in which they were found
         self.judged = judged  # the last step that has been looked at
+        self._peaks: list[tuple[int, Tensor]] = []  # the highest rates so far, and by which step
 
     def judge(self, history: History, past: History | None = None) -> list[int]:
         """Take in the steps that are new. Returns the positions of new or longer findings.
@@ -36,7 +40,8 @@ class Ledger:
         if not len(history.steps) or (end := int(history.steps[-1])) <= self.judged:
             return []
         changed = []
-        for source, cause in causes_in(history, past):
+        earlier = [rates for step, rates in self._peaks if step < history.steps[0]][-1:]
+        for source, cause in causes_in(history, past, next(iter(earlier), None)):
             if (new := finding_of(source, cause)).last_step <= self.judged:
                 continue
             same = [at for at, old in enumerate(self.entries) if _is_same(old, new)]
@@ -47,7 +52,13 @@ class Ledger:
             elif not same and not (cause.start == 0 and 1 < new.step <= self.judged - 128):
                 changed.append(len(self.entries))
                 self.entries.append(new)
-        self.judged = end
+        self.judged, highest = end, rates_of(history).nan_to_num(0).amax(0)
+        if self._peaks and self._peaks[-1][1].shape == highest.shape:
+            highest = highest.maximum(self._peaks[-1][1])
+        self._peaks = [
+            *self._peaks[max(0, sum(at < history.steps[0] for at, _ in self._peaks) - 1) :],
+            (end, highest),
+        ]
         return changed
 
     def findings(self) -> list[Finding]:

@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch import Tensor
 
 from .finding import Cause, times
 from .history import History
@@ -40,12 +41,18 @@ def _jump_cause(history: History, row: int, what: str) -> Cause | None:
     return Cause("rate", row, last, f"At step {int(history.steps[row])} {what}, and then {damage}.")
 
 
-def jumps(history: History) -> list[Cause]:
-    """A schedule that restarts goes back to a rate that it has had, so that is no jump."""
-    rates = history.rates if history.rates.shape[1] > 1 else history.rate[:, None]
+def rates_of(history: History) -> Tensor:
+    return history.rates if history.rates.shape[1] > 1 else history.rate[:, None]
+
+
+def jumps(history: History, earlier: Tensor | None) -> list[Cause]:
+    """`earlier` has the highest rates before the history, to which a schedule may restart."""
+    rates = rates_of(history)
     if len(rates) <= FEWEST_STEPS + 1:
         return []
     highest = rates.nan_to_num(0).cummax(0).values[FEWEST_STEPS - 1 : -2]
+    if earlier is not None and earlier.shape == highest.shape[1:]:
+        highest = highest.maximum(earlier)
     factors = (rates[FEWEST_STEPS:-1] / highest).nan_to_num(0, 0)
     causes = []
     for at in (factors > _JUMP).any(1).nonzero()[:, 0].tolist():
@@ -95,5 +102,5 @@ def _too_high_at_once(history: History) -> list[Cause]:
     ]
 
 
-def rate_causes(history: History) -> list[Cause]:
-    return _too_high_at_once(history) + jumps(history)
+def rate_causes(history: History, earlier: Tensor | None) -> list[Cause]:
+    return _too_high_at_once(history) + jumps(history, earlier)

@@ -41,7 +41,8 @@ def _still_causes(history: History) -> list[Cause]:
     shares = (still.nan_to_num(0) * sizes).sum(1) / sizes.sum(1)
     is_left_out = (still == 1) & history.unheld
     steady = [False, *(_is_steady(history, *pair) for pair in pairwise(rows))]
-    flags = ((shares >= STILL_SHARE) | is_left_out.any(1)) & history.skipped.new_tensor(steady)
+    flags = (shares >= STILL_SHARE) & history.skipped.new_tensor(steady)
+    flags |= is_left_out.any(1) & (still < 1).any(1)
     causes = []
     for _, first, end in spells_of(flags[:, None]):
         left_out = is_left_out[first:end].all(0)

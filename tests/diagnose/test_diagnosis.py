@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from cluster import assert_same_everywhere, collectives, grid, on
+from histories import latest_in
 from oracle import holding, loss_of, net
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -16,7 +17,6 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 from gradnorm import Clipper, MasterGrads
 from gradnorm.diagnose import files
-from gradnorm.diagnose.explain import explain
 from gradnorm.integrations.adapter import Adapter
 
 
@@ -135,7 +135,7 @@ def test_a_spike_is_saved_at_once_and_so_is_the_nan_after_a_slow_blow_up(tmp_pat
     assert saved(tmp_path / "new") == ["history-20.pt"]
     run.steps([1] * 39 + [1.1**at for at in range(1, 90)] + [math.nan])
     latest = files.load(max((tmp_path / "new").iterdir(), key=lambda p: p.stat().st_mtime_ns))
-    finding = explain(latest)
+    finding = latest_in(latest)
     assert latest.steps[-1] == 149 and abs(finding.step - 60) <= 3
     assert finding.suspects[0].startswith("layers.2.")
 

@@ -4,15 +4,13 @@ import math
 
 import pytest
 import torch
-from histories import history_of, layer, names_of, sound_norms
+from histories import history_of, latest_in, layer, names_of, sound_norms
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradnorm.diagnose.explain import explain
-
 
 def found(norms, **fields):
-    finding = explain(history_of(norms, **fields))
+    finding = latest_in(history_of(norms, **fields))
     return finding and (finding.step, finding.suspects[0].rpartition(".")[0])
 
 
@@ -47,7 +45,7 @@ def test_a_spike_that_flows_on_undiminished():
 def test_a_bad_batch_blames_no_layer():
     norms = sound_norms()
     norms[50] *= 40
-    assert "At step 50 all gradients rose together" in str(explain(history_of(norms)))
+    assert "At step 50 all gradients rose together" in str(latest_in(history_of(norms)))
 
 
 @pytest.mark.parametrize(("rate", "leeway"), [(2, 0), (1.2, 1), (1.02, 10)])
@@ -56,7 +54,7 @@ def test_a_blow_up_is_dated_from_its_start_and_not_its_nan(rate, leeway):
     norms = sound_norms(end + 5)
     norms[40:end, layer(2)] *= rate ** torch.arange(1.0, end - 39)[:, None]
     norms[end:] = math.nan
-    finding = explain(history_of(norms))
+    finding = latest_in(history_of(norms))
     assert abs(finding.step - 40) <= leeway
     assert finding.suspects[0].startswith("blocks.2.")
     assert f"At step {end} they turned to NaN" in str(finding)
@@ -104,7 +102,7 @@ def test_a_nan_from_forward_points_to_locate():
     norms = sound_norms()
     norms[50] = math.nan
     norms[:, layer(5)] = -0.0
-    text = str(explain(history_of(norms)))
+    text = str(latest_in(history_of(norms)))
     assert (
         "22 of 22 gradients" in text and "cannot show where" in text and "gradnorm.locate" in text
     )
@@ -123,7 +121,7 @@ def test_a_scalers_routine_overflows_are_no_trouble(overflows, start, lowered, s
     norms = sound_norms()
     norms[list(overflows), :9] = math.inf
     halvings = norms[:, 0].isinf().cumsum(0) - norms[:, 0].isinf().long()
-    finding = explain(history_of(norms, loss_scale=start * 0.5 ** (halvings * lowered)))
+    finding = latest_in(history_of(norms, loss_scale=start * 0.5 ** (halvings * lowered)))
     assert (finding and finding.step) == step
 
 
@@ -151,6 +149,6 @@ def test_any_history_gets_an_answer(steps, count, edits):
         norms[start : start + length, column:] = value
     history = history_of(norms, names=list("abcde"[:count]))
     history.skipped[steps // 2] = True
-    finding = explain(history)
+    finding = latest_in(history)
     assert 0 <= finding.step <= finding.last_step < steps
     assert len(finding.suspects) == len(set(finding.suspects)) == len(finding.evidence)

@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from histories import history_of, layer
+from histories import history_of, latest_in, layer
 
 from gradnorm.diagnose import origin, trouble
-from gradnorm.diagnose.explain import explain, findings
+from gradnorm.diagnose.ledger import findings
 
 LATE = 1000  # a first step after the early ones, in which the rules are more lenient
 
@@ -51,19 +51,19 @@ NEVER = trouble.Bar(math.inf, math.inf, math.inf)
     ],
 )
 def test_each_bar_is_needed(rule, at, norms, monkeypatch):
-    assert explain(history_of(norms, LATE))
+    assert latest_in(history_of(norms, LATE))
     without = math.inf if rule == "_FALL" else NEVER
     if at is not None:
         without = [bar for index, bar in enumerate(getattr(trouble, rule)) if index != at]
     monkeypatch.setattr(trouble, rule, without)
-    assert explain(history_of(norms, LATE)) is None
+    assert latest_in(history_of(norms, LATE)) is None
 
 
 def test_a_hard_batch_that_comes_again_is_no_spike():
     norms = steady()
     norms[180] *= 7
     norms[200] *= 10
-    assert explain(history_of(norms, LATE)) is None
+    assert latest_in(history_of(norms, LATE)) is None
 
 
 @pytest.mark.parametrize("case", ["dip", "climb", "growth"])
@@ -75,7 +75,7 @@ def test_what_is_sound_only_in_a_new_model(case):
     else:
         rate, steps = (1.25, 12) if case == "climb" else (1.08, 48)
         norms *= rate ** (torch.arange(100.0) - 50).clamp(0, steps)[:, None]
-    assert explain(history_of(norms)) is None and explain(history_of(norms, LATE))
+    assert latest_in(history_of(norms)) is None and latest_in(history_of(norms, LATE))
 
 
 def noted(loss, **fields):
@@ -172,7 +172,7 @@ def test_a_rank_that_is_quietly_different():
     assert kinds(steady(), **passes(norms, [0, 1, 2, 3])) == []
     norms = torch.ones(300, 4)
     norms[100:, 2] = 5
-    found = explain(history_of(steady(), **passes(norms, [0, 1, 2, 3])))
+    found = latest_in(history_of(steady(), **passes(norms, [0, 1, 2, 3])))
     assert (found.kind, found.rank, found.step) == ("rank", 2, 100)
 
 

@@ -3,6 +3,7 @@
 import torch
 
 from gradnorm.diagnose.history import History
+from gradnorm.diagnose.ledger import findings, latest
 
 
 def names_of(layers=6, each=4):
@@ -31,6 +32,11 @@ def history_of(norms, first_step=0, **fields):
         "norm_type": 2.0,
     }
     return History(norms=norms, **usual | fields)
+
+
+def latest_in(history):
+    """The trouble that showed last, whether or not it is a fact or still going on."""
+    return latest(findings(history))
 
 
 def layer(index):
