@@ -163,8 +163,9 @@ EXPORT = "torch._dynamo.functional_export"  # imported with Dynamo, and so with 
 
 def wrap_export_capture(wrapper: Callable[..., Any]) -> None:
     """Run a strict export's tracing as `wrapper(trace, ...)`."""
-    if capture := getattr(module := resolve_name(EXPORT), "fullgraph_capture", None):
-        module.fullgraph_capture = partial(wrapper, capture)
+    module, name = resolve_name(EXPORT), "_dynamo_graph_capture_for_export"
+    if make := getattr(module, name, None):
+        setattr(module, name, lambda *args, **kwargs: partial(wrapper, make(*args, **kwargs)))
 
 
 def at_trace_time(callback: Callable[[Any], None], module: Any) -> None:
