@@ -2,11 +2,14 @@
 
 import argparse
 import copy
+import gc
+import resource
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +17,9 @@ import torch
 from torch import Tensor
 
 import gradnorm
-from gradnorm.diagnose import files
+from gradnorm.diagnose import files, log
 from gradnorm.diagnose.history import History
-from gradnorm.diagnose.ledger import findings
+from gradnorm.diagnose.ledger import Ledger, findings
 from gradnorm.stages.gather import gather
 from gradnorm.stages.measure import measure
 from gradnorm.stages.statistics import measure_with_statistics
@@ -75,19 +78,25 @@ def _kernels(dtype: str, options: argparse.Namespace, folder: str) -> None:
 
 
 def _on_average(options: argparse.Namespace) -> None:
-    """Weights are read in one step of 16, and the history looked at in one of 32: so time 32."""
+    """The weights are sampled in one step of 16, and a look comes in one of 32: so time 32."""
 
-    def steps(parameters: list[Any], **settings: Any) -> Call:
+    def steps(**settings: Any) -> Call:
         clipper = gradnorm.Clipper(parameters, 1e30, **settings)
-        return lambda: [clipper.clip_() for _ in range(32)]
+        return lambda: [clipper.step(optimizer) for _ in range(32)]
 
     small: list[tuple[int, ...]] = [(16,)] * 100
     for name, shapes in ((options.model, MODELS[options.model]), ("100 x 16", small)):
         parameters = Gradients(shapes, torch.float32, options.device).parameters
         for parameter in parameters:  # the weights need memory of their own to be read from
             parameter.data = torch.ones_like(parameter.grad)  # type: ignore[arg-type]
-        calls = {"history=0": steps(parameters, history=0), "default": steps(parameters)}
-        _table(f"32 calls on {name}", calls, 32 * size_of(shapes, torch.float32), options)
+        optimizer = gradnorm.optim.AdamW(parameters)
+        with tempfile.TemporaryDirectory() as folder:
+            calls = {"history=0": steps(history=0), "default": steps()}
+            calls["with history_dir"] = steps(history_dir=folder)
+            size = 8 * 32 * size_of(shapes, torch.float32)
+            _table(f"32 steps with AdamW on {name}", calls, size, options)
+            del calls
+            gc.collect()  # a log's last steps are written now, while its folder is there
 
 
 def _micro_batches(options: argparse.Namespace) -> None:
@@ -149,17 +158,43 @@ def _page(folder: Path, steps: int, count: int) -> None:
     )
 
 
+def _long_run(options: argparse.Namespace) -> None:
+    """Log a million made-up steps of 1,000 parameters, with a NaN in every 100,000, and draw them."""
+    block = _broken_run(512, 1000)
+    quiet, broken = block.part(0, 128), block.part(384, 512)
+    with tempfile.TemporaryDirectory() as folder:
+        writer, ledger = log.Writer(Path(folder), None), Ledger()
+        for first in range(0, 1_000_000, 128):
+            is_broken = first % 100_000 >= 100_000 - 128
+            history = replace(
+                broken if is_broken else quiet, steps=torch.arange(first, first + 128)
+            )
+            writer.append(history, ledger, ledger.judge(history) if is_broken else [])
+        size, start = sum(x.stat().st_size for x in Path(folder).iterdir()), time.perf_counter()
+        subprocess.check_output([sys.executable, "-m", "gradnorm", "report", folder])
+        seconds = time.perf_counter() - start
+    memory = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e3
+    print(
+        f"The log of a million steps of 1,000 parameters takes {size / 1e6:.0f} MB. `gradnorm "
+        f"report` drew it in {seconds:.1f} s and {memory:.0f} MB, with Python's start."
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", type=torch.device, default=default)
     parser.add_argument("--model", choices=MODELS, default="GPT-2")
     parser.add_argument("--seconds", type=float, default=4, help="for each table")
-    parser.add_argument("--only", choices=["history", "micro-batches"], help="in place of the rest")
+    parser.add_argument(
+        "--only", choices=["history", "micro-batches", "log"], help="in place of the rest"
+    )
     options = parser.parse_args()
     torch.manual_seed(0)
     if options.only:
-        (_on_average if options.only == "history" else _micro_batches)(options)
+        {"history": _on_average, "micro-batches": _micro_batches, "log": _long_run}[options.only](
+            options
+        )
         return
     with tempfile.TemporaryDirectory() as folder:
         for dtype in ("fp32", "bf16"):

@@ -95,6 +95,7 @@ def markdown(results: Results) -> str:
         "launches": ("Launches", ","),
         "extra_bytes": ("Extra bytes", ","),
         "error": ("Error", ".1e"),
+        "ending_us": ("Host after backward, µs", ","),
         "first_call_us": ("First call, µs", ","),
     }
     lines = [

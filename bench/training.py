@@ -1,6 +1,8 @@
 """Whole training steps of real architectures, at sizes where the host is the limit."""
 
 import copy
+import statistics
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -77,8 +79,11 @@ TASKS: dict[str, tuple[Callable[[int], Task], bool]] = {
 }
 
 
-def _contender(name: str, task: Task, has_groups: bool) -> Trial:
-    """Return one step of a model of its own. A scheduler runs after it, and is not timed."""
+def _contender(name: str, task: Task, has_groups: bool, endings: list[float]) -> Trial:
+    """Return one step of a model of its own. A scheduler runs after it, and is not timed.
+
+    The host's seconds from the end of backward to the end of the step are added to `endings`.
+    """
     model, batch = copy.deepcopy(task[0]), task[1]
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups: list[dict[str, Any]] = []
@@ -101,11 +106,13 @@ def _contender(name: str, task: Task, has_groups: bool) -> Trial:
 
     def step() -> None:
         model(**batch).loss.backward()
+        start = time.perf_counter()
         if name != FLOOR:
             update()
         if name != OURS:
             for parameter in trained:
                 parameter.grad = None
+        endings.append(time.perf_counter() - start)
 
     @contextmanager
     def trial() -> Iterator[Call]:
@@ -124,6 +131,8 @@ def step(settings: Settings) -> Iterator[Row]:
         head = {"workload": f"{workload}, width {width}", "dtype": "fp32", "case": "training step"}
         with device:
             task = build(width)
-            trials = {name: _contender(name, task, has_groups) for name in names}
+            endings: dict[str, list[float]] = {name: [] for name in names}
+            trials = {name: _contender(name, task, has_groups, endings[name]) for name in names}
         for peer, row in race(trials, device, 8 * settings.seconds, warm_up=3).items():
-            yield head | {"peer": peer} | row
+            ending = round(1e6 * statistics.median(endings[peer]))
+            yield head | {"peer": peer, "ending_us": ending} | row

@@ -7,6 +7,7 @@ import sys
 from types import ModuleType
 
 from .clipper.report import Report
+from .diagnose.finding import Finding
 from .model.sources import Stepped
 from .record.passes import Passes
 from .stepping.ring import Ring
@@ -44,6 +45,7 @@ _OLD_NAMES: dict[str, dict[str, object]] = {
     "gradnorm.clipper.parameters": {"Found": Values, "Parameters": Fields},
     "gradnorm.clipper.ring": {"Ring": Ring},
     "gradnorm.clipper.settings": {"Settings": Fields},
+    "gradnorm.diagnose.explain": {"Finding": Finding},
     "gradnorm.policies.groups": {"Grouped": Fields},
     "gradnorm.policies.state": {"FlatState": Pickled},
     # Release 7e7bfa5.

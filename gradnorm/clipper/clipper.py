@@ -406,11 +406,15 @@ def adapt(clipper: Clipper) -> None:
         diagnosis.is_adapted = True
 
 
-def number_latest_step(clipper: Clipper, number: int, *, skipped: bool) -> str | None:
-    """Give the step just taken a trainer's number. After a skip, returns its finding in brief."""
+def number_latest_step(clipper: Clipper, number: int, cause: str | None) -> str | None:
+    """Give the step just taken a trainer's number. Returns the `cause` of a skip, explained."""
     if not (diagnosis := clipper._recorder.diagnosis):
-        return None
+        return cause
     diagnosis.journal.renumber_latest(number)
-    diagnosis.after_step(may_sync=skipped)
-    finding = most_pressing(diagnosis.findings()) if skipped else None
-    return diagnosis.in_brief(finding) if finding and finding.ongoing else None
+    diagnosis.after_step(may_sync=bool(cause))
+    finding = most_pressing(diagnosis.findings()) if cause else None
+    return (
+        diagnosis.in_brief(finding, f" In this step: {cause}")
+        if finding and finding.ongoing
+        else cause
+    )

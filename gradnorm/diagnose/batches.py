@@ -82,7 +82,9 @@ def odd_passes(history: History, spikes: Tensor) -> Tensor:
     rise, usual_apart = history.total_norm / usual, _recent(apart, USUAL_STEPS).nanmedian(1).values
     by_norm = (apart > _FAR_APART * usual_apart) & (rise > _APART)
     with_loss = spikes.gather(1, at)[:, 0] & (apart > 1)
-    is_odd, losses = (is_known & (by_norm | with_loss)).tolist(), history.pass_losses
+    # In a model that has fitted most of its data, any wrong sample towers over the rest.
+    is_even = _recent(apart, 2 * USUAL_STEPS).nanquantile(0.8, 1) < _APART
+    is_odd, losses = (is_known & is_even & (by_norm | with_loss)).tolist(), history.pass_losses
     # Data that stays corrupt soon looks usual, so it is held to the step in which it began.
     gaps = (losses.nan_to_num(-math.inf).amax(1) - losses.nanmedian(1).values).tolist()
     ratios, first = apart.tolist(), 0

@@ -48,8 +48,16 @@ def places_of(names: list[str], columns: list[int]) -> str:
     return ", ".join(layers[:4]) + (f" and {len(layers) - 4} more" if layers[4:] else "")
 
 
-def _stop_cause(history: History, start: int, ends: dict[int, int]) -> Cause:
+def _stop_cause(history: History, start: int, ends: dict[int, int]) -> Cause | None:
     columns, last = list(ends)[::-1], max(ends.values()) - 1  # roughly in the order of backward
+    is_zero = history.norms == 0
+    if (
+        start
+        and (
+            is_zero[max(0, start - _ACTIVE) : start].all(0) & ~is_zero[start : start + 3].any(0)
+        ).any()
+    ):
+        return None  # other parameters have taken their turn
     step, row = int(history.steps[start]), history.norms[min(last, start + _STOPPED - 1)]
     present = int(((row != 0) | ~row.signbit()).sum() + row[columns].signbit().sum())
     which = f"{len(columns)} of {present} parameters, in {places_of(history.names, columns)}"
@@ -66,8 +74,10 @@ def _stop_cause(history: History, start: int, ends: dict[int, int]) -> Cause:
     is_frozen = (
         kind == "detached" and not history.sizes[columns].any() and bool(history.sizes.any())
     )
-    is_large = len(columns) >= STALLED_SHARE * present and last + 1 - start >= 2 * _STOPPED
-    has_stopped = is_large and last + 1 == len(history.steps) and not is_frozen
+    is_large = len(columns) >= STALLED_SHARE * present and not is_frozen
+    has_stopped = is_large and last + 1 == len(history.steps)
+    if has_stopped and last + 1 - start < 2 * _STOPPED:
+        return None  # it will soon be a fact
     text = f"From step {step} {text}" + _STOPPED_LEARNING * has_stopped
     return Cause(kind, start, last, text, evidence, certain=has_stopped)
 
@@ -118,7 +128,8 @@ def stalls(history: History) -> list[Cause]:
             first <= max(start, *ends.values()) - 1 and start <= last for first, last in idle
         ):
             stops.setdefault(next((at for at in stops if start - at <= 3), start), {}).update(ends)
-    return whole + [_stop_cause(history, start, ends) for start, ends in stops.items()]
+    found = (_stop_cause(history, start, ends) for start, ends in stops.items())
+    return whole + [cause for cause in found if cause]
 
 
 def pile_ups(history: History) -> list[Cause]:

@@ -42,6 +42,7 @@ def _still_causes(history: History) -> list[Cause]:
     is_left_out = (still == 1) & history.unheld
     steady = [False, *(_is_steady(history, *pair) for pair in pairwise(rows))]
     flags = (shares >= STILL_SHARE) & history.skipped.new_tensor(steady)
+    flags &= history.rate[rows].isfinite() | (shares < 1)  # a loop that only clips may be no run
     flags |= is_left_out.any(1) & (still < 1).any(1)
     causes = []
     for _, first, end in spells_of(flags[:, None]):

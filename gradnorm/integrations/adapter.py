@@ -112,9 +112,8 @@ class Adapter:
         """Count a step for the next log, and warn if it was skipped."""
         self.report, self._interval = report, self._interval or Interval()
         self._interval.add(metrics := summary_of(report), step)
-        finding = number_latest_step(self.clipper, step, skipped=bool(metrics["skipped"]))
-        if metrics["skipped"]:
-            cause = describe_skip(report) + (f". {finding}" if finding else "")
+        cause = describe_skip(report) if metrics["skipped"] else None
+        if cause := number_latest_step(self.clipper, step, cause):
             warnings.warn(f"gradnorm skipped step {step}: {cause}", stacklevel=3)
         return report
 

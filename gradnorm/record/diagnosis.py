@@ -76,6 +76,7 @@ class Diagnosis:
         self._writer: log.Writer | None = None
         self._unwritten: set[int] = set()  # findings
         self._past: History | None = None
+        self._has_checked_set_up = False
         self.ledger, self.due = Ledger(), self.calls
 
     @property
@@ -96,7 +97,7 @@ class Diagnosis:
     def findings(self) -> list[Finding]:
         """Judge the steps that are left, and return all findings. This waits for the device."""
         self._copy = DelayedCopy()
-        self._judge(self.history(), warns=False)
+        self._look(self.history(), judges=True, warns=False)
         return self.ledger.findings()
 
     def _snapshot(self, length: int) -> tuple[list[Tensor], Build]:
@@ -122,28 +123,28 @@ class Diagnosis:
         period = min(_GLANCE_PERIOD, max(1, self._window // 2))
         self.due = calls + (1 if is_logging or calls < 2 else period - calls % period)
         is_glance_due = calls % period == 0
-        is_log_due = is_logging and (
-            time.monotonic() > self._log_time or calls - self._judged_at >= self._window // 2
-        )
+        must_judge = is_logging and calls - self._judged_at >= self._window // 2
+        is_log_due = is_logging and time.monotonic() > self._log_time
         if on_host or may_sync:
             counters = Counters(*on_host) if on_host else self._state.read_counters()
-            has_skipped = counters.skips > self.skips and counters.skips_in_a_row <= PERIOD
+            must_judge |= counters.skips > self.skips and counters.skips_in_a_row <= PERIOD
             still = self.samples.still_share
-            is_suspect = is_glance_due and self._is_suspect(self._ring, counters, still)
+            must_judge |= is_glance_due and self._is_suspect(self._ring, counters, still)
             self.skips = counters.skips
-            if has_skipped or is_suspect or is_log_due:
+            if must_judge or is_log_due:
                 self._copy = DelayedCopy()
-                self._judge(self.history(self._window))
+                self._look(self.history(self._window), judges=must_judge)
         elif not is_capturing():
-            self._look_late(is_glance_due or is_log_due, is_log_due)
+            self._look_late(is_glance_due or is_log_due or must_judge, must_judge)
 
-    def _look_late(self, starts_copy: bool, is_log_due: bool) -> None:
+    def _look_late(self, starts_copy: bool, must_judge: bool) -> None:
         """Look at the copy of a GPU's history that was started last, if it is there by now."""
         if (starts_copy or not self._copy.is_on_its_way()) and (copies := self._copy.take()):
-            ring, build, count, is_for_log = self._copied
+            ring, build, count, judges = self._copied
             counters, still = Counters(*copies[0].tolist()), next(iter(copies[count:]), None)
-            if self._is_suspect(ring.with_rows(copies[1]), counters, still) or is_for_log:
-                self._judge(build(*copies[:count]))
+            judges |= self._is_suspect(ring.with_rows(copies[1]), counters, still)
+            if judges or self._settings.history_dir is not None:
+                self._look(build(*copies[:count]), judges=judges)
             self.skips = max(self.skips, counters.skips)
         if starts_copy:
             tensors, build = self._snapshot(self._window)
@@ -151,12 +152,12 @@ class Diagnosis:
                 self._ring,
                 build,
                 len(tensors),
-                is_log_due,
+                must_judge,
             )
             still = self.samples.still_share
             self._copy.start(*tensors, *([] if still is None else [still]))
-            if is_log_due:
-                self._log_time, self._judged_at = time.monotonic() + _LOG_SECONDS, self.calls
+            self._log_time = time.monotonic() + _LOG_SECONDS
+            self._judged_at = self.calls if must_judge else self._judged_at
             self.due = min(self.due, self.calls + PERIOD)
 
     def _is_suspect(self, ring: Ring, counters: Counters, still: Tensor | None) -> bool:
@@ -167,22 +168,28 @@ class Diagnosis:
         nonzero = ring.count_nonzero(counters.steps - 1)
         self._most_nonzero = max(self._most_nonzero, nonzero)
         age, since = self.calls - self._began_at, self.calls - self._judged_at
-        if counters.skips > self.skips or age - since < _FIRST_LOOK <= age:
+        is_first = not self._has_checked_set_up and age >= _FIRST_LOOK
+        self._has_checked_set_up |= is_first
+        if counters.skips > self.skips or is_first:
             return True
         has_stalled = nonzero <= (1 - STALLED_SHARE) * self._most_nonzero
         is_still = still is not None and bool(still >= STILL_SHARE / 2)
         has_signs = has_stalled or is_still or self.journal.has_signs_of_trouble()
         return has_signs and (age <= 4 * _FIRST_LOOK or since >= _WINDOW // 4)
 
-    def _judge(self, history: History, *, warns: bool = True) -> None:
+    def _look(self, history: History, *, judges: bool, warns: bool = True) -> None:
+        """Write the new steps to the log. They are judged if asked, or if a norm has leapt."""
         if not len(history.steps):
             return
         folder, known = self._settings.history_dir, len(self.ledger.entries)
         if folder is not None and self._writer is None:
             self._writer = log.Writer(folder, self._take_up_earlier_run(history))
             known = len(self.ledger.entries)
-        self._unwritten.update(self.ledger.judge(history, self._past))
-        self._judged_at, self._log_time = self.calls, time.monotonic() + _LOG_SECONDS
+        totals = history.total_norm
+        if judges or (totals[history.steps > self.ledger.judged] > 4 * totals.nanmedian()).any():
+            self._unwritten.update(self.ledger.judge(history, self._past))
+            self._judged_at = self.calls
+        self._log_time = time.monotonic() + _LOG_SECONDS
         try:
             if self._writer:
                 self._writer.append(history, self.ledger, sorted(self._unwritten))
@@ -213,12 +220,12 @@ class Diagnosis:
                 return path
         return None
 
-    def in_brief(self, finding: Finding) -> str:
-        """Return a finding's first sentence, and where to find the rest."""
+    def in_brief(self, finding: Finding, more: str = "") -> str:
+        """Return a finding's first sentence, then `more`, and where to find the rest."""
         where, path = "clipper.explain() says more", self._writer and self._writer.path
         if path and not (dist.is_initialized() and dist.get_rank()):
             where = f"`gradnorm report {shlex.quote(str(path.parent))}` says more"
-        return f"{finding.summary.partition('. ')[0].rstrip('.')}.\n{where}."
+        return f"{finding.summary.partition('. ')[0].rstrip('.')}.{more}\n{where}."
 
     def last_words(self, reason: str) -> str:
         """Write the log, and return the message of the error that ends the run."""

@@ -74,7 +74,9 @@ class _Places:
         starts = torch.where(elements > 2 * _SPANS * _SPAN, spread, spans * _SPAN)
         lengths = (elements - starts).clamp(0, _SPAN)
         places = slots.new_tensor(range(starts.numel())).view_as(starts) * _SPAN
-        self._spans = torch.stack([starts, places, lengths], 2) * self.dtype.itemsize
+        # The restore kernel copies them: these are its SavedSpans, without the addresses.
+        self._spans = torch.stack([starts, places, lengths, 0 * starts, 0 * starts], 2)
+        self._spans *= self.dtype.itemsize
         self.index = self._sent(slots)
         self.weights = self._sent((elements / lengths.sum(1, keepdim=True)).float().flatten())
 
@@ -162,7 +164,8 @@ class Movement:
         earlier, sums = {id(each.places): each.weights for each in self._taken}, []
         for places, addresses in self._places:
             if (before := earlier.get(id(places))) is not None:
-                both = torch.stack([places.take(addresses) - before, before]).float()
+                wide = before.to(torch.promote_types(before.dtype, torch.float32))
+                both = torch.stack([places.take(addresses) - wide, wide]).float()
                 sums.append(move((both.square().sum(2) * places.weights).sum(1), device))
         if not sums:
             return None

@@ -72,8 +72,19 @@ def test_the_example_goes_from_the_error_to_the_page(browser, tmp_path):
     step, layer = re.search(r"gave up:\nFrom step (\d+) .*?'(.*?)'", output).groups()
     assert 40 <= int(step) <= 45 and layer == "model.layers.2"
     assert "In forward, 'model.layers.2" in output
-    visit(browser, tmp_path / f"history-{step}.html")
+    visit(browser, next(tmp_path.glob("*.html")))
+    titles = " ".join(texts(browser, ".annotation-text"))
+    assert "update over the weights" in titles and "Norm of the weights" in titles
     assert texts(browser, "#suspects code")[0].startswith("model.layers.2.")
+
+
+def test_the_first_fact_leads(browser, tmp_path):
+    norms = sound_norms()
+    norms[40, layer(3)] *= 100
+    norms[[70, 100], :9] = math.nan
+    show(browser, history_of(norms), tmp_path)
+    assert texts(browser, "h1") == ["Trouble began at step 70"]
+    assert texts(browser, "#findings td:nth-child(2)") == ["layer, hint", "nan, fact", "nan, fact"]
 
 
 def test_a_sound_run(browser, tmp_path):

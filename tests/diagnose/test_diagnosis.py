@@ -9,14 +9,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from cluster import assert_same_everywhere, collectives, grid, on
-from histories import latest_in
 from oracle import holding, loss_of, net
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from gradnorm import Clipper, MasterGrads
-from gradnorm.diagnose import files
+from gradnorm.diagnose import files, log
 from gradnorm.integrations.adapter import Adapter
 
 
@@ -50,8 +49,8 @@ class Run:
         return report
 
 
-def saved(folder):
-    return sorted(path.name for path in folder.iterdir())
+def logged(folder):
+    return [each.step for path in log.logs_in(folder) for each in log.read_run(path).ledger.entries]
 
 
 @pytest.mark.parametrize("factor", [1e3, math.nan])
@@ -63,7 +62,8 @@ def test_the_order_of_backward_is_learnt(factor, masters):
     run.steps([1] * 20)
     assert run.clipper.explain() is None
     run.steps([factor, 1])
-    finding = run.clipper.explain()
+    (finding,) = run.clipper.findings()
+    assert finding.certain == math.isnan(factor) == (run.clipper.explain() == finding)
     assert finding.step == 20 and finding.suspects[0].startswith("layers.2.")
 
 
@@ -120,32 +120,13 @@ def test_bad_settings(tmp_path):
         Run().steps([1]).statistics()
 
 
-def test_a_sound_run_and_routine_overflows_save_nothing(tmp_path):
+def test_a_sound_run_and_routine_overflows_have_no_finding(tmp_path):
     run = Run(history_dir=tmp_path)
     for scale in (1024.0, 512.0, 256.0):
         run.steps([1] * 30 + [math.inf], scale)
     run.steps([1] * 70, 128.0)
     assert run.clipper.skipped_steps == 3 and run.clipper.explain() is None
-    assert saved(tmp_path) == []
-
-
-def test_a_spike_is_saved_at_once_and_so_is_the_nan_after_a_slow_blow_up(tmp_path):
-    run = Run(history_dir=str(tmp_path / "new"))
-    run.steps([1] * 20 + [1e3])
-    assert saved(tmp_path / "new") == ["history-20.pt"]
-    run.steps([1] * 39 + [1.1**at for at in range(1, 90)] + [math.nan])
-    latest = files.load(max((tmp_path / "new").iterdir(), key=lambda p: p.stat().st_mtime_ns))
-    finding = latest_in(latest)
-    assert latest.steps[-1] == 149 and abs(finding.step - 60) <= 3
-    assert finding.suspects[0].startswith("layers.2.")
-
-
-def test_saving_is_limited_in_rate_and_in_files(tmp_path, monkeypatch):
-    writes, save = [], files.save
-    monkeypatch.setattr(files, "save", lambda *both: (writes.append(both), save(*both)))
-    Run(history=32, history_dir=tmp_path).steps(([1] * 4 + [math.nan]) * 64)
-    assert 10 < len(writes) <= 2 * 320 // 16
-    assert len(saved(tmp_path)) == 10 and "history-4.pt" in saved(tmp_path)
+    assert logged(tmp_path) == []
 
 
 def test_a_folder_that_cannot_be_written_warns_once(tmp_path):
@@ -153,7 +134,7 @@ def test_a_folder_that_cannot_be_written_warns_once(tmp_path):
     run = Run(history=32, history_dir=tmp_path / "taken")
     with pytest.warns(UserWarning, match="cannot save its history") as caught:
         run.steps([1, math.nan] * 30)
-    assert len(caught) == 1
+    assert sum("cannot save" in str(each.message) for each in caught) == 1
 
 
 @pytest.mark.parametrize("settings", [{"max_consecutive_skips": 2}, {"on_nonfinite": "raise"}])
@@ -161,10 +142,9 @@ def test_an_error_leads_with_the_finding_and_leaves_a_file(settings, tmp_path):
     run = Run(history_dir=tmp_path, **settings)
     with pytest.raises(RuntimeError, match=r"^From step 20 .* starting in 'layers\.2'") as caught:
         run.steps([1] * 20 + [3.0**at for at in range(1, 9)] + [math.nan] * 3)
-    assert f"gradnorm report {tmp_path / 'history-20.pt'}" in str(caught.value)
-    assert files.load(tmp_path / "history-20.pt").steps[-1] == 28 + 2 * (
-        "on_nonfinite" not in settings
-    )
+    assert f"gradnorm report {tmp_path}`" in str(caught.value)
+    lines = log.read_run(next(tmp_path.iterdir())).lines
+    assert lines.steps[-1] == 28 + 2 * ("on_nonfinite" not in settings)
 
 
 def test_a_skip_warning_leads_with_the_finding_only_if_it_is_about_this_step():
@@ -183,10 +163,10 @@ def test_trouble_is_noticed_without_a_sync(tmp_path):
     run.steps([1] * 3)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        run.steps([1] * 17 + [1e3] + [1] * 24)
+        run.steps([1] * 17 + [1e3] + [1] * 140)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert saved(tmp_path) == ["history-20.pt"]
+    assert logged(tmp_path) == [20]
 
 
 def test_statistics_are_unscaled_and_from_before_the_clip(device):
@@ -277,7 +257,8 @@ def test_trouble_is_saved_again_after_a_rollback(tmp_path):
     run.steps([1] * 90 + [1e3])
     run.clipper.load_state_dict(early)
     run.steps([1] * 40 + [1e3])
-    assert saved(tmp_path) == [files.name_for(40), files.name_for(90)]
+    run.clipper.explain()
+    assert logged(tmp_path) == [40, 90]
 
 
 def test_the_hooks_go_even_if_no_backward_pass_comes():

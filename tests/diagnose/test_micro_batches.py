@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from cluster import assert_same_everywhere, collectives, grid, on
+from histories import latest_in
 from oracle import holding
 from syncs import no_sync
 from torch import nn
@@ -166,7 +167,7 @@ def test_the_pass_and_its_label_are_named(passes, factor, tmp_path):
     assert (finding.kind, finding.step, finding.micro_batch) == ("batch", *bad)
     assert (finding.rank, finding.label) == (0, str([label, label + 1]))
     clipper.save_history(tmp_path / "run")
-    assert gradnorm.diagnose.explain.explain(files.load(tmp_path / "run")) == finding
+    assert latest_in(files.load(tmp_path / "run")) == finding
 
 
 def test_a_negative_nan_loss_keeps_a_column_that_passes_share():

@@ -105,10 +105,38 @@ def test_a_clipped_spike_counts_if_it_is_large_or_the_loss_shows_it():
     assert kinds(spike(10, slice(None)), **noted(loss)) == [("spike", 200)]
 
 
-def test_junk_shows_in_the_loss_alone_and_again():
+def test_the_loss_alone_is_no_evidence():
     loss = losses()
     loss[[200, 210]] = 6
-    assert kinds(steady(), **noted(loss)) == [("batch", 200), ("batch", 210)]
+    assert kinds(steady(), **noted(loss)) == []
+
+
+def test_a_loss_near_zero_hides_no_spike():
+    assert kinds(spike(30, slice(None)), **noted(losses() - 3)) == [("spike", 200)]
+
+
+@pytest.mark.parametrize(("rows", "expected"), [([200, 202], [200, 202]), (range(200, 300), [200])])
+def test_a_pass_far_above_its_siblings_needs_no_loss(rows, expected):
+    norms, by_pass = steady(), torch.ones(300, 4)
+    norms[list(rows)] *= 5
+    by_pass[list(rows), 2] = 9
+    found = findings(history_of(norms, LATE, **passes(by_pass, [0] * 4)))
+    assert [(each.kind, each.step - LATE) for each in found] == [("batch", at) for at in expected]
+    assert found[-1].ongoing == (rows[-1] == 299)
+
+
+def test_a_spike_that_keeps_coming_is_part_of_the_recipe():
+    norms = steady()
+    norms[::64] *= 30
+    assert [step for _, step in kinds(norms)] == [64, 128]
+
+
+def test_a_jump_of_one_groups_rate_is_not_hidden_by_a_larger_rate():
+    rates, norms = torch.tensor([0.02, 1e-4]).repeat(300, 1), steady()
+    rates[200:, 1] = 1e-2
+    norms[201:220] *= 30
+    (found,) = findings(history_of(norms, rates=rates, rate=rates[:, 0]))
+    assert (found.kind, found.step) == ("rate", 200) and "parameter group 1" in found.summary
 
 
 def test_a_spike_from_the_start_of_backward_blames_no_layer():

@@ -42,17 +42,23 @@ def test_a_run_that_has_stopped_learning_warns_once(change, kind, step):
     clipper, _, said = train(100, change)
     (finding,) = clipper.findings()
     assert (finding.kind, finding.step, finding.ongoing) == (kind, step, True)
-    assert len(said) == 1 and f"stopped learning. From step {step}" in said[0]
+    assert len(said) == 1 and f"gradnorm: From step {step}" in said[0]
+    assert finding.certain and "has stopped learning" in finding.summary
 
 
 def test_one_frozen_layer_is_a_finding_and_no_warning():
     clipper, _, said = train(70, lambda model, step: bool(model[2].requires_grad_(step < 20)))
-    assert not said and clipper.explain().suspects == ["2.bias", "2.weight"]
+    assert (
+        not said
+        and not clipper.explain().certain
+        and clipper.explain().suspects == ["2.bias", "2.weight"]
+    )
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.SGD, gradnorm.optim.AdamW])
 def test_a_forgotten_zero_grad(optimizer):
     finding = train(12, zero=lambda model: None, optimizer=optimizer)[0].explain()
+    assert "gradnorm: From step 1 backward added" in train(40, zero=lambda model: None)[2][0]
     assert (finding.kind, finding.step, finding.ongoing) == ("zero_grad", 1, True)
 
 
@@ -65,6 +71,16 @@ def test_zeroing_in_place_is_not_forgetting():
     clipper, _, said = train(40, zero=behind_autograds_back)
     assert not said and clipper.explain() is None
     assert (clipper._history().leftover == 0).sum() >= 6
+
+
+def test_half_a_model_that_is_frozen_on_purpose_is_no_fact():
+    clipper, _, said = train(100, lambda model, step: bool(model[:2].requires_grad_(step < 20)))
+    assert not said and not clipper.explain().certain
+
+
+def test_batches_without_a_gradient_are_nothing_if_the_run_has_had_them_before():
+    clipper, _, said = train(150, lambda model, step: step < 60 and step % 9 < 5)
+    assert not said and not clipper.findings()
 
 
 def test_the_share_of_zeros():

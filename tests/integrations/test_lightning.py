@@ -53,7 +53,7 @@ def test_fp16_keeps_the_loss_scale_right(fused):
 
 def test_nan_is_skipped_named_and_logged_with_a_fused_optimizer_in_bf16(tmp_path):
     module, logger = Module(nan_at=2, fused=True), TensorBoardLogger(tmp_path)
-    with pytest.warns(UserWarning, match=r"skipped step 2: .* 'model\.norm\.bias'$"):
+    with pytest.warns(UserWarning, match=r"skipped step 2: .* 'model\.norm\.bias'\n"):
         fit(
             module,
             ClipperCallback(per_parameter=True),

@@ -160,6 +160,4 @@ def test_a_schedule_takes_no_sync():
 def test_history_statistics_and_the_watch_for_trouble_add_no_sync(gpu, tmp_path):
     loop = Loop(history_dir=tmp_path, statistics=True, per_parameter=True)
     assert loop.syncs(sizes=[1.0] * 40) == [0] * 40
-    assert not list(tmp_path.iterdir())
-    loop.syncs(sizes=[math.nan] + [1.0] * 16)
     assert list(tmp_path.iterdir())

@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
+from histories import latest_in
 
 import gradnorm
 from gradnorm.diagnose import files
-from gradnorm.diagnose.explain import explain
 from release import (
     PRECISIONS,
     SECOND,
@@ -57,7 +57,7 @@ def assert_is_the_runs_history(history):
     assert history.steps.tolist() == [*range(6)]
     assert history.labels == {(at // 2, at % 2): f"file {at}" for at in range(12)}
     assert history.pass_norms[-1].tolist() == pytest.approx(RUN["passes"])
-    finding = explain(history)
+    finding = latest_in(history)
     assert (finding.step, finding.micro_batch, finding.label) == (2, 1, "file 5")
 
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
+from histories import latest_in
 
 from gradnorm import Clipper
 from gradnorm.diagnose import files
-from gradnorm.diagnose.explain import explain
 from release import SECOND, adamw_run, clipped_steps, coefficients, network, second_policies
 
 RUN = json.loads((SECOND / "run.json").read_text())
@@ -61,7 +61,7 @@ def assert_is_the_runs_history(history):
     assert history.names == ["weight", "bias"] and history.steps.tolist() == [*range(6)]
     assert history.skipped.tolist() == [step == 2 for step in range(6)]
     torch.testing.assert_close(history.norms[~history.skipped], torch.tensor(NORMS))
-    assert explain(history).step == RUN["finding"] == 2
+    assert latest_in(history).step == RUN["finding"] == 2
 
 
 def test_a_history_file():
