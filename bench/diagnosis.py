@@ -159,7 +159,7 @@ def _page(folder: Path, steps: int, count: int) -> None:
 
 
 def _long_run(options: argparse.Namespace) -> None:
-    """Log a million made-up steps of 1,000 parameters, with a NaN in every 100,000, and draw them."""
+    """Log a million made-up steps of 1,000 parameters, with ten blow-ups, and draw them."""
     block = _broken_run(512, 1000)
     quiet, broken = block.part(0, 128), block.part(384, 512)
     with tempfile.TemporaryDirectory() as folder:
