@@ -17,9 +17,10 @@ struct SavedSpan {
 
 template <class Bits>
 GRADNORM_INLINE void keep_if_sound(const SavedSpan& span, int64_t index) {
-  Bits &live = reinterpret_cast<Bits*>(span.live)[index],
-       &saved = reinterpret_cast<Bits*>(span.saved)[index];
-  const Bits value = Bits(live << 1) >> 1 > uint64_t(span.largest) ? saved : live;
+  Bits& live = reinterpret_cast<Bits*>(span.live)[index];
+  Bits& saved = reinterpret_cast<Bits*>(span.saved)[index];
+  const uint64_t magnitude = live & ((uint64_t{1} << (8 * sizeof(Bits) - 1)) - 1);
+  const Bits value = magnitude > uint64_t(span.largest) ? saved : live;
   live = saved = value;
 }
 

@@ -50,6 +50,8 @@ class Diagnosis:
         is_adapted: whether a trainer's adapter numbers each step, and warns of its skip.
     """
 
+    calls = due = _began_at = 0  # `flush` reads them also if the construction fails
+
     def __init__(self, stepper: Stepper) -> None:
         state, settings = stepper.state, stepper.state.parameters.settings
         self._state, self._settings = state, settings
@@ -57,7 +59,6 @@ class Diagnosis:
         self.journal, self.samples = Journal(state, stepper.model.source.module), Samples(stepper)
         self.order = BackwardOrder(state.parameters.weights_in_model())
         self._warnings, self._process = OnceEach(), os.getpid()
-        self.calls = self.due = 0
         self.is_adapted = False
         self.ledger = Ledger()
         self._forget(Counters())

@@ -16,7 +16,8 @@ from ..stepping.plan import Plan
 from ..tensors import bytes_of, device_of, is_freed, move, presence, unwrapped, upload
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64  # as csrc/table.h has them
-_SPANS, _SPAN = 16, 8  # a weight's sample is so many runs of so many elements
+_SPAN = 8  # elements. A weight's sample is up to 16 such runs, and fewer among many weights.
+_MOST_SPANS, _SPANS_IN_ALL = 16, 4096
 Tables = Sequence[tuple[Kernels, _C.Table]]
 
 
@@ -68,10 +69,11 @@ class _Places:
             _DTYPES[code],
         )
         self.slots, self.sizes = slots, sizes
-        elements, spans = (sizes // self.dtype.itemsize)[:, None], slots.new_tensor(range(_SPANS))
+        self._count = count = max(1, min(_MOST_SPANS, _SPANS_IN_ALL // len(slots)))
+        elements, spans = (sizes // self.dtype.itemsize)[:, None], slots.new_tensor(range(count))
         # An odd fraction keeps the runs from all lying in one column of a matrix.
-        spread = ((elements - _SPAN) * (spans.double() + 0.382) / (_SPANS - 0.236)).long()
-        starts = torch.where(elements > 2 * _SPANS * _SPAN, spread, spans * _SPAN)
+        spread = ((elements - _SPAN) * (spans.double() + 0.382) / (count - 0.236)).long()
+        starts = torch.where(elements > 2 * count * _SPAN, spread, spans * _SPAN)
         lengths = (elements - starts).clamp(0, _SPAN)
         places = slots.new_tensor(range(starts.numel())).view_as(starts) * _SPAN
         # The restore kernel copies them: these are its SavedSpans, without the addresses.
@@ -87,12 +89,12 @@ class _Places:
 
     def take(self, addresses: Tensor) -> Tensor:
         """Return the sample of the tensors at these addresses, with zeros where one is 0."""
-        shape = len(self.slots), _SPANS * _SPAN
+        shape = len(self.slots), self._count * _SPAN
         out, spans = torch.zeros(shape, dtype=self.dtype, device=self.device), self._spans.clone()
         spans[..., 0] += addresses[:, None]
         spans[..., 1] += out.data_ptr()
         spans[..., 2] *= addresses[:, None] != 0
-        count, sent = len(self.slots) * _SPANS, self._sent(spans)
+        count, sent = len(self.slots) * self._count, self._sent(spans)
         self.kernels.launch("restore", (sent.data_ptr(), count, 0), self.device, count)
         return out
 
