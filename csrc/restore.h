@@ -11,8 +11,8 @@ struct SavedSpan {
   char* saved;
   int64_t bytes;
   // At the end of a sound step, an element whose bits without the sign are above `largest` goes
-  // back to its saved value too. `item_size` is 0 for a buffer without that rule.
-  int64_t item_size, largest;
+  // back to its saved value too. `width` is its bytes, or 0 for a buffer without that rule.
+  int64_t width, largest;
 };
 
 template <class Bits>
@@ -26,10 +26,10 @@ GRADNORM_INLINE void keep_if_sound(const SavedSpan& span, int64_t index) {
 
 // Takes every `stride`-th element from `first` on.
 GRADNORM_INLINE void keep_sound_values(const SavedSpan& span, int first, int stride) {
-  for (int64_t at = first; at * span.item_size < span.bytes; at += stride) {
-    if (span.item_size == 2) keep_if_sound<uint16_t>(span, at);
-    if (span.item_size == 4) keep_if_sound<uint32_t>(span, at);
-    if (span.item_size == 8) keep_if_sound<uint64_t>(span, at);
+  for (int64_t at = first; at * span.width < span.bytes; at += stride) {
+    if (span.width == 2) keep_if_sound<uint16_t>(span, at);
+    if (span.width == 4) keep_if_sound<uint32_t>(span, at);
+    if (span.width == 8) keep_if_sound<uint64_t>(span, at);
   }
 }
 

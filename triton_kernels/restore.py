@@ -29,12 +29,12 @@ def restore_kernel(spans: tl.int64, count: tl.int64, skipped: tl.int64) -> None:
     restores = tl.load(at(skipped, tl.uint8), skipped != 0, 0) != 0
     source = at(tl.where(restores, saved, live), tl.uint8)
     target = at(tl.where(restores, live, saved), tl.uint8)
-    item_size = tl.where((skipped != 0) & (restores == 0), tl.load(span + 3), 0)
-    if item_size == 2:
+    width = tl.where((skipped != 0) & (restores == 0), tl.load(span + 3), 0)
+    if width == 2:
         keep_sound_values(span, tl.int16)
-    elif item_size == 4:
+    elif width == 4:
         keep_sound_values(span, tl.int32)
-    elif item_size == 8:
+    elif width == 8:
         keep_sound_values(span, tl.int64)
     elif is_whole(live | saved, size):
         lanes = tl.arange(0, TILE)

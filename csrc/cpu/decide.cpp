@@ -22,7 +22,7 @@ void bind_decide(pybind11::module_& module) {
         const bool restores = in.skipped && *in.skipped;
         for (int64_t at = 0; at < in.count; ++at) {
           const SavedSpan& span = in.spans[at];
-          if (in.skipped && !restores && span.item_size) {
+          if (in.skipped && !restores && span.width) {
             keep_sound_values(span, 0, 1);
           } else {
             memcpy(restores ? span.live : span.saved, restores ? span.saved : span.live,
