@@ -8,8 +8,7 @@ namespace {
 __global__ void __launch_bounds__(kThreads) restore_kernel(RestoreArguments in) {
   const SavedSpan span = in.spans[blockIdx.x];
   const bool restores = in.skipped && *in.skipped;
-  if (in.skipped && !restores && span.width)
-    return keep_sound_values(span, threadIdx.x, kThreads);
+  if (in.skipped && !restores && span.width) return keep_sound_values(span, threadIdx.x, kThreads);
   const char* const from = restores ? span.saved : span.live;
   char* const to = restores ? span.live : span.saved;
   const int bytes = span.bytes, whole = is_aligned(from) && is_aligned(to) ? bytes / 16 * 16 : 0;
