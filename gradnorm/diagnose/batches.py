@@ -151,5 +151,6 @@ def rank_causes(history: History, alarms: dict[int, int]) -> list[Cause]:
                     f"which any rank did, from step {int(history.steps[own[0]])}. That points to "
                     "its hardware or its shard of the data."
                 )
-                return [Cause("rank", own[0], own[-1], text, rank=rank)]
+                certain = bool(history.skipped[own].all())
+                return [Cause("rank", own[0], own[-1], text, rank=rank, certain=certain)]
     return []

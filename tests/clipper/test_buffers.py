@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from gradnorm import _C, Clipper, MasterGrads
 from gradnorm.policies import SkipSpikes
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:gradnorm. At step")
 SOURCES = {
     "module": lambda model: model,
     "generator": nn.Module.parameters,

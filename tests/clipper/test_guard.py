@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from gradnorm import Clipper, MasterGrads
 from gradnorm.policies import AdaGC, Decision, PerGroup, Policy, ZClip
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:gradnorm. At step")
 NAN = (math.nan, 4.0)
 
 

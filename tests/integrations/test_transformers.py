@@ -66,7 +66,7 @@ def test_one_nan_batch_is_skipped_and_named(tmp_path):
     stock.train()
     assert all(parameter.isnan().all() for parameter in stock.model.parameters())
     attach(ours, per_parameter=True)
-    with pytest.warns(UserWarning, match=r"skipped step 3: .* of 'transformer\.h\.0\.ln_1\.bias'$"):
+    with pytest.warns(UserWarning, match=r"skipped step 3: .* of 'transformer\.h\.0\.ln_1\.bias'\n"):
         ours.train()
     assert all(parameter.isfinite().all() for parameter in ours.model.parameters())
     assert logged(ours, "grad/skipped_steps") == [0, 0] + [1] * (STEPS - 2)
@@ -236,9 +236,9 @@ def test_a_spike_between_two_logs_leaves_a_trace(tmp_path):
 
 
 def test_a_threshold_of_0_does_not_clip(tmp_path):
-    stock, ours = trainer(tmp_path, max_grad_norm=0), trainer(tmp_path, max_grad_norm=0)
-    attach(ours, 0)
-    stock.train(), ours.train()
+    (stock := trainer(tmp_path, max_grad_norm=0)).train()  # building one seeds the dropout
+    attach(ours := trainer(tmp_path, max_grad_norm=0), 0)
+    ours.train()
     assert logged(ours, "loss") == logged(stock, "loss")
 
 

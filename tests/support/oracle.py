@@ -57,7 +57,7 @@ def holding(*gradients):
     """Parameters that have exactly these tensors as gradients."""
     parameters = []
     for gradient in gradients:
-        blank = torch.empty((), dtype=gradient.dtype, device=gradient.device)
+        blank = torch.zeros((), dtype=gradient.dtype, device=gradient.device)
         parameters.append(torch.nn.Parameter(blank.expand(gradient.shape)))
         parameters[-1].grad = gradient
     return parameters
