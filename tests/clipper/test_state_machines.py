@@ -443,6 +443,8 @@ class Training(RuleBasedStateMachine):
         zero_grad &= how != "before_step"
         moved = None if how == "closure" else self.model.statistics()
         report = self.run_step(how, run, zero_grad)
+        if moved is not None and self.earlier is not None:  # a sound step undoes NaN alone
+            moved = torch.where(moved.isfinite(), moved, self.earlier)
         expected, self.earlier = self.earlier if report.skipped else moved, None
         if expected is not None:
             torch.testing.assert_close(
@@ -535,6 +537,19 @@ def test_one_process(wrapper):
         AcceleratorState._reset_state(reset_partial_state=True)
         Accelerator(cpu=True)
     run_machine("alone", [wrapper], examples=40 if wrapper == "none" else 12)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_sound_step_after_a_dropped_batch():
+    run = Training("alone", ["none"], "cpu", 0)
+    plain = {"optimizer": "sgd", "policy": "fixed", "source": "module", "wrapper": 0}
+    run.start(**plain, dtype=torch.float32, scaled=False)
+    run.backward(seed=0, spoiled=math.nan)
+    run.zero(way="model")
+    assert run.model.statistics().isnan().any()
+    run.step(how="step", seed=0, share=False, spoiled=None, then="model", zero_grad=False)
+    assert run.clipper.skipped_steps == 0 and run.model.statistics().isfinite().all()
+    run.teardown()
 
 
 def test_with_a_second_measuring_thread(two_threads):
