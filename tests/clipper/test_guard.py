@@ -219,7 +219,8 @@ def test_a_subset_is_clipped_and_the_rest_checked_with_one_warning():
         assert clipper.step(optimizer).total_norm == 5
         model[1].weight.grad[0, 0] = math.inf
         assert clipper.step(optimizer).skipped
-    assert len(caught) == 1 and caught[0].filename == __file__
+    advice = [each for each in caught if not str(each.message).startswith("gradnorm: At step")]
+    assert len(advice) == 1 and {each.filename for each in caught} == {__file__}
     assert_weights(model, [*CLIPPED, -3, -4])
 
 

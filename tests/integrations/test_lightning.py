@@ -1,5 +1,6 @@
 """The real Lightning Trainer, and Fabric."""
 
+import json
 import math
 import os
 from importlib import import_module
@@ -216,7 +217,7 @@ def test_a_search_for_the_rate_is_clipped_and_leaves_no_trace(tmp_path, how):
 
     stock, callback = run(gradient_clip_val=0.1), ClipperCallback(0.1)
     assert len(stock) > STEPS and run(callback) == pytest.approx(stock, 1e-4)
-    assert callback.clippers[0].state_dict()["state"]["steps"] == STEPS
+    assert json.loads(callback.clippers[0].state_dict()["policy"])["steps"] == STEPS
 
 
 class Adversaries(Module):
