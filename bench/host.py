@@ -75,7 +75,8 @@ def _cases(gradients: Gradients, with_adamw: bool) -> dict[str, tuple[Call, dict
 def host(settings: Settings) -> Iterator[Row]:
     lists = [(100, 16, False), (300, 16, False), (10_000, 64, False), (2000, 64, True)]
     for count, size, with_adamw in lists[: 1 if settings.quick else None]:
-        workload, shapes = uniform(count, size)
+        name, shapes = uniform(count, size)
+        workload = f"{name}, by reader"  # other suites race some of the same lists
         gradients = Gradients(shapes, torch.float32, settings.device, fresh=True)
         for case, (ours, peers) in _cases(gradients, with_adamw).items():
             trials = under_each_reader(gradients.renew, ours)

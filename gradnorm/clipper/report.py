@@ -71,6 +71,7 @@ class _OnHost(NamedTuple):
     groups: dict[str, GroupFigures]
     norms: dict[str, float]
     zeros: list[float]
+    weights: dict[str, float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,14 +207,7 @@ class Report:
         }
         if host.zeros:
             found["zero_share"], found["zero_gradients"] = host.zeros
-        ratio, norms = getattr(self._details, "weights", None) or (
-            None,
-            None,
-        )  # old pickles lack it
-        if ratio is not None:
-            found["update_ratio"] = ratio.item()
-        if norms is not None:
-            found["weight_norm"] = _combined(norms.abs().tolist(), self._details.labels.p)
+        found |= host.weights
         for label, figures in host.groups.items():
             found |= {f"group/{label}/{key}": value for key, value in figures._asdict().items()}
         layers = defaultdict(list)
@@ -228,7 +222,16 @@ class Report:
         wanted = len(labels.groups) + len(labels.names) * labels.has_norms
         zeros = self._zeros()
         parts = outcome.flags[1:], outcome.values, outcome.figures[1:][:wanted], *zeros
-        skipped, total_norm, *rest = torch.cat([part.double() for part in parts]).tolist()
+        # A report that 0.2 pickled has no weights.
+        ratio, weight_norms = getattr(self._details, "weights", None) or (None, None)
+        sampled = [x.reshape(-1) for x in (weight_norms, ratio) if x is not None]
+        joined = torch.cat([part.to(parts[0].device, torch.float64) for part in (*parts, *sampled)])
+        skipped, total_norm, *rest = joined.tolist()
+        weights = {} if ratio is None else {"update_ratio": rest.pop()}
+        if weight_norms is not None:
+            weights["weight_norm"] = _combined(
+                [abs(rest.pop()) for _ in range(len(weight_norms))], labels.p
+            )
         zero_figures = [rest.pop() for _ in zeros][::-1]
         size = len(outcome.values) // 2
         max_norms, coefficients, norms = rest[:size], rest[size : 2 * size], rest[2 * size :]
@@ -243,7 +246,9 @@ class Report:
         }
         by_name = zip(labels.names, norms[len(groups) :])
         present = {name: norm for name, norm in by_name if not _is_absent(norm)}
-        return _OnHost(total_norm, skipped, max_norms, coefficients, groups, present, zero_figures)
+        return _OnHost(
+            total_norm, skipped, max_norms, coefficients, groups, present, zero_figures, weights
+        )
 
     def _zeros(self) -> list[Tensor]:
         """Return the share of zeros and the count of all-zero gradients, if they were tallied."""

@@ -151,7 +151,8 @@ class Owners:
 
     def _refuse_replaced_early(self, listed: dict[str, Tensor]) -> None:
         """A part that was replaced before the first pass leaves listed parameters in no module."""
-        lost = [p for p in self.missing.values() if p.grad is None]
+        missing = tuple(self.missing.values())
+        lost = [p for p, has in zip(missing, presence(_C.gradients_of(missing))) if not has]
         known = {*map(id, weights_of(listed.values()))}
         for module in self.modules if lost else ():
             new = {n: p for n, p in module.named_parameters() if id(p) not in known}

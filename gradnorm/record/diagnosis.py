@@ -114,7 +114,8 @@ class Diagnosis:
 
         return [counters, last_rows(ring.rows, counters[_STEPS], length), *notes, *samples], build
 
-    def after_step(self, may_sync: bool) -> None:
+    def after_step(self, *, may_sync: bool = False, has_skipped: bool = False) -> None:
+        """Look at the history if it is time. After a known skip, a GPU's copy starts at once."""
         calls, on_host = self.calls, self._state.counters_on_host
         # A Clipper that was constructed after backward learns the order from the next pass.
         if calls == 2 or (calls == 1 and self.order.names):
@@ -136,7 +137,7 @@ class Diagnosis:
                 self._copy = DelayedCopy()
                 self._look(self.history(self._window), judges=must_judge)
         elif not is_capturing():
-            self._look_late(is_glance_due or is_log_due or must_judge, must_judge)
+            self._look_late(is_glance_due or is_log_due or must_judge or has_skipped, must_judge)
 
     def _look_late(self, starts_copy: bool, must_judge: bool) -> None:
         """Look at the copy of a GPU's history that was started last, if it is there by now."""

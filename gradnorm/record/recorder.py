@@ -69,7 +69,7 @@ class Recorder:
             on_host = self._state.counters_on_host
             has_skipped = has_waited or (on_host and on_host[0] > diagnosis.skips)
             if (has_skipped or diagnosis.calls >= diagnosis.due) and not diagnosis.is_adapted:
-                diagnosis.after_step(has_waited)
+                diagnosis.after_step(has_skipped=has_waited)
         self._calls += 1
         if self._limit is None:
             return

@@ -259,8 +259,8 @@ def test_no_sync_and_a_stall_is_still_noticed(gpu):
     model = Model()
     clipper = Clipper(model, micro_batches=True, statistics=True)
     train(model.to(gpu), clipper, range(2), passes=1)
-    with pytest.warns(UserWarning, match="stopped learning. From step 2 every"), no_sync():
-        for _ in range(62):
+    with pytest.warns(UserWarning, match="From step 2 every gradient was zero"), no_sync():
+        for _ in range(94):  # 32 make it a fact, and the look at a GPU's history comes late
             model.zero_grad()
             clipper.note(loss := model(torch.ones(4, device=gpu)) * 0, torch.ones(2, device=gpu))
             loss.backward()

@@ -66,9 +66,7 @@ def test_one_nan_batch_is_skipped_and_named(tmp_path):
     stock.train()
     assert all(parameter.isnan().all() for parameter in stock.model.parameters())
     attach(ours, per_parameter=True)
-    with pytest.warns(
-        UserWarning, match=r"skipped step 3: .* of 'transformer\.h\.0\.ln_1\.bias'\n"
-    ):
+    with pytest.warns(UserWarning, match=r"skipped step 3: .* 'transformer\.h\.0\.ln_1\.bias'\n"):
         ours.train()
     assert all(parameter.isfinite().all() for parameter in ours.model.parameters())
     assert logged(ours, "grad/skipped_steps") == [0, 0] + [1] * (STEPS - 2)
