@@ -1,5 +1,6 @@
-"""Runs every Python block of the manual, each with a fresh model, and follows its links."""
+"""Runs every Python block of the manual, follows its links, and finds the messages it quotes."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -46,10 +47,7 @@ def test_block(code, tmp_path, monkeypatch):
 @on(2, nccl=False)
 @pytest.mark.parametrize("code", blocks(ROOT / "docs/distributed.md"))
 def test_distributed_block(ranks, code):
-    mesh = grid(ranks, "dp")
-    run(
-        code, mesh=mesh, model_parallel_group=mesh.get_group(), data_parallel_group=mesh.get_group()
-    )
+    run(code, model_parallel_group=grid(ranks, "dp").get_group())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -60,3 +58,17 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+
+
+def test_every_quoted_message_is_in_the_source():
+    strings = []
+    for path in ROOT.glob("gradnorm/**/*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        strings += [
+            str(n.value) for n in nodes if isinstance(n, ast.Constant) and n not in docstrings
+        ]
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/errors.md").read_text(), re.M)
+    quotes = [quote for cell in cells for quote in re.findall(r"`(.*?)`", cell)]
+    assert quotes
+    assert [quote for quote in quotes if not any(quote in string for string in strings)] == []
