@@ -45,7 +45,7 @@ test-page: $(VENV)/tools $(VENV)/built
 
 # How often the diagnosis is right. It downloads a model of 90 MB.
 faults: $(VENV)/tools $(VENV)/built
-	$(IN_VENV) pip install -q scikit-learn
+	$(IN_VENV) pip install -q scikit-learn trl peft
 	$(IN_VENV) OMP_NUM_THREADS=1 python -m bench.faults
 
 lint: $(VENV)/tools $(VENV)/built

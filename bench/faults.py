@@ -11,17 +11,26 @@ from typing import NamedTuple
 
 import torch.multiprocessing
 
-from gradnorm.diagnose import files
+from gradnorm.diagnose import files, log
 from gradnorm.diagnose.finding import Finding
 from gradnorm.diagnose.history import History
 from gradnorm.diagnose.ledger import Ledger, latest, most_pressing
 
 from . import injected_runs, natural_runs, sound_runs
-from .natural_runs import FAULTS, RANK_FAULTS, SLOW_FAULTS, Fault, draw
+from .natural_runs import (
+    FAULTS,
+    OWN_RUN_FAULTS,
+    RANK_FAULTS,
+    RESUMED,
+    ROUTER,
+    SLOW_FAULTS,
+    Fault,
+    draw,
+)
 from .recipes import HELD_OUT, TUNING
 from .tasks import TASKS
 
-_KINDS = FAULTS | RANK_FAULTS
+_KINDS = FAULTS | OWN_RUN_FAULTS | RANK_FAULTS
 
 
 class Outcome(NamedTuple):
@@ -51,6 +60,8 @@ def _record(recipes: list[str], faulty: list[int], folder: Path) -> None:
         for seed in faulty:
             if not (folder / f"{recipe}.{seed}.sound.pt").exists():
                 natural_runs.record(recipe, seed, folder)
+            if not (folder / f"{recipe}.{seed}.{ROUTER}.pt").exists():
+                natural_runs.record_own_runs(recipe, seed, folder)
     last = list(RANK_FAULTS)[-1]
     runs = [(r, s) for r in recipes for s in faulty if not (folder / f"{r}.{s}.{last}.pt").exists()]
     if runs:
@@ -95,8 +106,13 @@ def score_sound(kinds: list[str], seed: int, folder: Path) -> None:
 def score_natural(recipes: list[str], faulty: list[int], folder: Path) -> None:
     outcomes = []
     for recipe, seed in ((recipe, seed) for recipe in recipes for seed in faulty):
-        for fault in *draw(recipe, seed, list(FAULTS)), *draw(recipe, seed, list(RANK_FAULTS), 2):
-            every = _judged(files.load(folder / f"{recipe}.{seed}.{fault.name}.pt"))
+        alone = draw(recipe, seed, [*FAULTS, *OWN_RUN_FAULTS])
+        for fault in *alone, *draw(recipe, seed, list(RANK_FAULTS), 2):
+            stem = folder / f"{recipe}.{seed}.{fault.name}"
+            if fault.name == RESUMED:
+                every = log.read_run(next(iter(log.logs_in(stem)))).ledger.findings()
+            else:
+                every = _judged(files.load(Path(f"{stem}.pt")))
             found = most_pressing(every) or latest(every)
             outcomes.append(Outcome(fault, found))
             if not outcomes[-1].is_right:

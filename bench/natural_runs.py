@@ -7,8 +7,10 @@ import copy
 import math
 import random
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,8 +43,11 @@ FAULTS = {
     "data that stays corrupt": "batch",
 }
 RANK_FAULTS = {"junk on one rank": "batch", "NaN on one rank": "batch"}
+# These need a run that was set up for them.
+RESUMED, MUON, ROUTER = "rate jumps at a resume", "rate jumps beside Muon's", "router collapses"
+OWN_RUN_FAULTS = {RESUMED: "rate", MUON: "rate", ROUTER: "dead"}
 STEPS, _STEPS_AFTER, _PASSES = 120, 16, 4
-SLOW_FAULTS = "rate of 0", "optimizer holds half", "eps far too large", "slow divergence"
+SLOW_FAULTS = ROUTER, "rate of 0", "optimizer holds half", "eps far too large", "slow divergence"
 _FROM_THE_START = "rate too high from the start", "optimizer holds half", "eps far too large"
 
 
@@ -61,6 +66,7 @@ class Run:
         self.model: Any = RECIPES[recipe].model()
         self.peak, self.warm_up = dice.uniform(*RECIPES[recipe].rates), dice.randrange(10, 31)
         self.optimizer = RECIPES[recipe].optimizer(self.model.parameters(), lr=self.peak)
+        self.others: list[torch.optim.Optimizer] = []  # with a rate that no fault changes
         self.rank, self.passes, self.steps = 0, _PASSES, 0
         if dist.is_initialized():
             self.model = nn.parallel.DistributedDataParallel(self.model)
@@ -113,7 +119,7 @@ class Run:
                 loss = self._loss(fault, index)
                 self.clipper.note(loss, label=f"batch {self.steps}.{index}")
                 self.scaler.scale(loss * share).backward()
-        self.clipper.step(self.optimizer, self.scaler)
+        self.clipper.step([*self.others, self.optimizer], self.scaler)
         self.scaler.update()
         self.steps += 1
 
@@ -136,6 +142,8 @@ class Run:
             )
         elif fault.name == "expert or layer dies":
             _kill(layer)
+        elif fault.name == ROUTER:
+            layer.mlp.balance[0] = 100
         elif fault.name == "fp16 overflow":  # as when a checkpoint from bf16 is resumed in fp16
             self.scaler = torch.amp.GradScaler("cpu")
             for parameter in layer.parameters():
@@ -182,6 +190,30 @@ def record(recipe: str, seed: int, folder: Path) -> None:
                     _suffer(copy.deepcopy(run), fault, folder, stem)
         run.step()
     run.clipper.save_history(folder / f"{stem}.sound.pt")
+
+
+def record_own_runs(recipe: str, seed: int, folder: Path) -> None:
+    """Save each of OWN_RUN_FAULTS. The resumed run leaves a log, and the others a history."""
+    warnings.filterwarnings("ignore", "gradnorm: ")
+    stem = f"{recipe}.{seed}"
+    for fault in draw(recipe, seed, list(OWN_RUN_FAULTS)):
+        run = (
+            Run("stacked", zlib.crc32(stem.encode())) if fault.name == ROUTER else Run(recipe, seed)
+        )
+        logged = partial(gradnorm.Clipper, run.model, history_dir=folder / f"{stem}.{fault.name}")
+        if fault.name == RESUMED:
+            run.clipper = logged()
+        elif fault.name == MUON:
+            named = dict(run.model.named_parameters())
+            hidden = [name for name, p in named.items() if p.ndim == 2 and "layers" in name]
+            run.others = [torch.optim.Muon(map(named.pop, hidden or ["head.3.weight"]), 0.02)]
+            run.optimizer = RECIPES[recipe].optimizer(named.values(), lr=run.peak)
+        for _ in range(fault.step):
+            run.step()
+        if fault.name == RESUMED:
+            state, run.clipper = run.clipper.state_dict(), logged()
+            run.clipper.load_state_dict(state)
+        _suffer(run, fault, folder, stem)
 
 
 def record_on_ranks(rank: int, runs: list[tuple[str, int]], folder: Path, store: str) -> None:

@@ -94,13 +94,27 @@ class Experts(nn.Module):
         self.experts = nn.ModuleList(_mlp(width, nn.GELU) for _ in range(3))
         self.register_buffer("balance", torch.zeros(3))
 
+    def outputs(self, x: Tensor) -> Tensor:
+        return torch.stack([expert(x) for expert in self.experts])
+
     def forward(self, x: Tensor) -> Tensor:
         scores = self.router(x).softmax(-1)
         best = (scores + self.balance).topk(self.chosen).indices
         taken = torch.zeros_like(scores).scatter(-1, best, 1)
         self.balance -= 0.01 * (taken.mean((0, 1)) - self.chosen / 3).sign()
-        weights = (scores * taken).unsqueeze(-1).unbind(-2)
-        return torch.stack([w * expert(x) for w, expert in zip(weights, self.experts)]).sum(0)
+        return ((scores * taken).movedim(-1, 0)[..., None] * self.outputs(x)).sum(0)
+
+
+class StackedExperts(Experts):
+    """The same, with the experts' matrices in one weight, as transformers has them."""
+
+    def __init__(self, width: int, chosen: int) -> None:
+        super().__init__(width, chosen)
+        del self.experts
+        self.up, self.down = (nn.Parameter(0.02 * torch.randn(3, width, width)) for _ in range(2))
+
+    def outputs(self, x: Tensor) -> Tensor:
+        return functional.gelu(x @ self.up[:, None]) @ self.down[:, None]
 
 
 class Block(nn.Module):
@@ -216,7 +230,8 @@ HELD_OUT = {
     "vit": Recipe(partial(Transformer, 32, 3, causal=False, patches=True), digits, (1e-3, 3e-3)),
     "vgg": Recipe(_vgg, digits, (0.01, 0.05), _SGD),
 }
-RECIPES = TUNING | HELD_OUT
+_STACKED = partial(Transformer, 32, 2, partial(StackedExperts, chosen=1))
+RECIPES = TUNING | HELD_OUT | {"stacked": Recipe(_STACKED, next_bytes, _TEXT_RATES)}
 
 
 def schedule(step: int, warm_up: int, steps: int) -> float:

@@ -19,6 +19,7 @@ from torch.nn import functional
 
 import gradnorm
 
+from . import trainer_runs
 from .recipes import RECIPES, Gated, Transformer, digits, next_bytes, schedule
 from .training import LoRA
 
@@ -293,25 +294,6 @@ def _long_warm_up(step: int) -> float:
     return step / STEPS / 100
 
 
-def _in_the_trainer(path: Path) -> None:
-    from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
-
-    sizes = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 64}
-    model = LlamaForCausalLM(
-        LlamaConfig.from_dict(sizes | {"num_hidden_layers": 2, "num_attention_heads": 2})
-    )
-    data = [{"input_ids": x, "labels": x} for _ in range(2 * STEPS) for x in next_bytes()[0]]
-    quiet: dict[str, Any] = {"save_strategy": "no", "disable_tqdm": True, "logging_strategy": "no"}
-    arguments = TrainingArguments(
-        str(path.parent), learning_rate=2e-3, max_steps=STEPS, use_cpu=True, **quiet
-    )
-    trainer = Trainer(model, arguments, train_dataset=data)
-    attached = gradnorm.integrations.transformers.attach(trainer, history=STEPS)
-    trainer.train()
-    attached.clipper.save_history(path)
-
-
-_TRAINER = "Llama in the transformers Trainer"
 Kinds = dict[str, Callable[[], list[Player]]]
 # The rules were set on these.
 TUNING: Kinds = {
@@ -347,7 +329,7 @@ HELD_OUT: Kinds = {
     "curriculum of lengths": partial(curriculum, "length"),
     "recommender": recommender,
     "gradual unfreezing": unfreezing,
-    _TRAINER: list,
+    **dict.fromkeys(trainer_runs.TRAINERS, list),
 }
 
 
@@ -356,8 +338,8 @@ def record(name: str, seed: int, folder: Path) -> list[Path]:
     if paths := sorted(folder.glob(f"{name}.{seed}.*.pt")):
         return paths
     torch.manual_seed(seed)
-    if name == _TRAINER:
-        _in_the_trainer(folder / f"{name}.{seed}.0.pt")
+    if name in trainer_runs.TRAINERS:
+        trainer_runs.record(name, STEPS, folder / f"{name}.{seed}.0.pt")
     players = (TUNING | HELD_OUT)[name]()
     make = partial(gradnorm.Clipper, history=STEPS)
     clippers = [make(each.model, micro_batches=each.passes > 1) for each in players]

@@ -66,6 +66,7 @@ class Pipeline:
     labels: Sequence[str] = ()  # by slot, for errors
     names: Names | None = None  # given these, it finds out which tensors hold NaN or inf
     per_parameter: bool = False  # whether ranks also exchange each name's norm
+    tail: int = 0  # how many numbers of the history's travel at the end of the all-reduce
     limit: Number = 1.0  # a drop-in's threshold, which the ranks compare
 
     def tensors(self) -> Sequence[Any]:
@@ -91,7 +92,7 @@ class Pipeline:
         p = self.p if 0 < self.p <= math.inf else 2.0  # a bad order is about to be reported
         names = len(self.names.all) if self.names else 0
         wire = wires.wire_for(p, names=names, per_name=self.per_parameter)
-        size = wires.size_of(wire) if self.names else wires.COMMON_SIZE
+        size = wires.size_of(wire) + self.tail if self.names else wires.COMMON_SIZE
         return Terms(wire, size, self.limit if limit is None else limit, loss_scale, signature)
 
     def before_measure(self, gathered: Gathered, terms: Terms | None = None) -> None:
@@ -103,9 +104,12 @@ class Pipeline:
         if gathered.shards and gathered.shards.partial and gathered.topology.mesh_groups:
             join_header(gathered, terms or self.terms(), groups=gathered.topology.mesh_groups)
 
-    def measure(self, gathered: Gathered, terms: Terms | None = None) -> Measured:
+    def measure(
+        self, gathered: Gathered, terms: Terms | None = None, *, keeps_chunks: bool = False
+    ) -> Measured:
         self.before_measure(gathered, terms)
-        return measure(gathered, self.p, per_tensor=self.names is not None)
+        per_tensor = keeps_chunks or self.names is not None
+        return measure(gathered, self.p, per_tensor, keeps_chunks=keeps_chunks)
 
     def join(
         self,
@@ -115,6 +119,7 @@ class Pipeline:
         begun: list["dist.ProcessGroup"] | None = None,
         *,
         waits: bool = False,
+        tail: Tensor | None = None,
     ) -> Joined:
         """All-reduce the norms. Each group whose all-reduce has begun is added to `begun`."""
         terms, sources = terms or self.terms(), None
@@ -128,7 +133,7 @@ class Pipeline:
                 slots=len(gathered.tensors),
             )
             sources = self.names.sources(counts or b"", gathered.place().device)
-        return join(gathered, measured, terms, sources, begun, waits=waits)
+        return join(gathered, measured, terms, sources, begun, waits=waits, tail=tail)
 
     def _refuse_copies(self, gathered: Gathered, measured: Measured) -> None:
         """Raise if a gradient that counts on each rank has the same bits on all of them.

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from . import _C
@@ -107,6 +108,12 @@ def is_freed(tensor: Tensor) -> bool:
     """Whether its storage was resized to nothing, as FSDP1 and offloaders do."""
     has_storage = tensor.layout is torch.strided and not is_wrapper(tensor)
     return has_storage and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
+def is_stacked(weight: Any) -> bool:
+    """Whether it has the shape of a layer's experts in one weight."""
+    is_dense = isinstance(weight, Tensor) and not (is_lazy(weight) or weight.is_nested)
+    return is_dense and weight.ndim == 3 and min(weight.shape) > 1
 
 
 def is_readable(tensor: Tensor) -> bool:

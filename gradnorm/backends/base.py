@@ -73,8 +73,10 @@ class Kernels(Protocol):
     def why_not(self, device: torch.device) -> str | None:
         """Return the reason these kernels cannot run on `device`, or None if they can."""
 
-    def measure(self, table: Table, p: float, out: Norms) -> None:
-        """Read the table once, and fill `out`."""
+    def measure(
+        self, table: Table, p: float, out: Norms, keeps_chunks: bool = False
+    ) -> Tensor | None:
+        """Read the table once, and fill `out`. `keeps_chunks` also returns each chunk's norm."""
 
     def measure_chunks(self, table: Table, p: float, out: Tensor) -> None:
         """Fill the start of `out` with values whose norm is the table's, in one launch."""

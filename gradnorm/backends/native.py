@@ -31,10 +31,13 @@ class _Native:
         """Return the CUDA stream, or the number of CPU threads."""
         raise NotImplementedError
 
-    def measure(self, table: Table, p: float, out: Norms) -> None:
+    def measure(
+        self, table: Table, p: float, out: Norms, keeps_chunks: bool = False
+    ) -> Tensor | None:
         scratch = out.total.new_empty(table.scratch_size(out.per_tensor is not None))
         addresses = tuple(map(address, out))
         self.module.measure(table.rows(), p, addresses, scratch.data_ptr(), self.context(table))
+        return scratch[table.chunks : 2 * table.chunks] if keeps_chunks else None
 
     def statistics(self, table: Table, p: float, out: Norms, tallies: Tensor) -> None:
         scratch = out.total.new_empty(table.scratch_size(out.per_tensor is not None))
@@ -82,11 +85,16 @@ class CpuKernels(_Native):
     # The CPU takes the table itself, whose first chunks may be measured, and needs no tensor for
     # scratch memory.
 
-    def measure(self, table: Table, p: float, out: Norms) -> None:
+    def measure(
+        self, table: Table, p: float, out: Norms, keeps_chunks: bool = False
+    ) -> Tensor | None:
+        if keeps_chunks:
+            return super().measure(table, p, out, True)
         total, per_tensor, rounded = out
         each = 0 if per_tensor is None else per_tensor.data_ptr()
         addresses = total.data_ptr(), each, 0 if rounded is None else rounded.data_ptr()
         self.module.measure(table, p, addresses, torch.get_num_threads())
+        return None
 
     def apply(self, table: Table, write: Write) -> None:
         action, value, _ = write

@@ -66,9 +66,11 @@ class TritonKernels:
     def why_not(self, device: torch.device) -> str | None:
         return availability.why_not_triton(device)
 
-    def measure(self, table: Table, p: float, out: Norms) -> None:
+    def measure(
+        self, table: Table, p: float, out: Norms, keeps_chunks: bool = False
+    ) -> Tensor | None:
         with torch.cuda.device(table.index):
-            self._measure(_upload(table), table, p, out)
+            return self._measure(_upload(table), table, p, out)
 
     def measure_chunks(self, table: Table, p: float, out: Tensor) -> None:
         arguments = len(table), table.chunks, _bits(p), out, None, self.module.order_of(p)
@@ -140,7 +142,7 @@ class TritonKernels:
 
     def _measure(
         self, rows: Tensor, table: Table, p: float, out: Norms, tallies: Tensor | None = None
-    ) -> None:
+    ) -> Tensor | None:
         total, per_tensor, rounded = out
         shares = total.new_empty(table.chunks)
         chunk_norms = None if per_tensor is None else total.new_empty(table.chunks)
@@ -153,6 +155,7 @@ class TritonKernels:
         self.module.finish_kernel[(1 if per_tensor is None else 1 + len(table),)](
             rows, *both, total, rounded, per_tensor, order, **self.module.OPTIONS
         )
+        return chunk_norms
 
     def _apply(self, rows: Tensor, table: Table, write: Write) -> None:
         operands = _scalar(write.value), _scalar(write.limit), int(write.action)

@@ -84,7 +84,7 @@ def _by_peak(found: Gradients, is_bad: Callable[[Any], Any], text: Callable[[flo
     gathered.device = next(
         iter(on_gpus), device_of(gathered.tensors[at] for at in gathered.fallback)
     )
-    peak, _, peaks = measure(gathered, math.inf, per_tensor=True)
+    peak, _, peaks, _ = measure(gathered, math.inf, per_tensor=True)
     assert peaks is not None
     return Probe(
         is_bad(peak),

@@ -196,7 +196,7 @@ class Report:
             each one's figures under "group/", and with `per_parameter` each layer's norm under
             "layer/". With `statistics`, "zero_share" is the share of all elements that are zero,
             and "zero_gradients" counts the gradients that are all zeros. Every 16th step has
-            "update_ratio", and "weight_norm" unless the weights are sharded.
+            "weight_norm", and "update_ratio" from a sample of this rank's weights.
         """
         host = self._fetch()
         found = {
@@ -230,7 +230,7 @@ class Report:
         weights = {} if ratio is None else {"update_ratio": rest.pop()}
         if weight_norms is not None:
             weights["weight_norm"] = _combined(
-                [abs(rest.pop()) for _ in range(len(weight_norms))], labels.p
+                [abs(rest.pop()) for _ in range(weight_norms.numel())], labels.p
             )
         zero_figures = [rest.pop() for _ in zeros][::-1]
         size = len(outcome.values) // 2

@@ -24,9 +24,10 @@ def dead_experts(history: History) -> list[Cause]:
     if not dead:
         return []
     start = min(dead.values())
+    used = {weight for weight, has_any in zip(weights, (norms > 0).any(0)) if has_any}
     text = (
-        f"From step {int(history.steps[start])}, {len(dead)} of {len(weights)} slices of stacked "
-        "experts got no gradient."
+        f"From step {int(history.steps[start])}, {len(dead)} of "
+        f"{sum(each in used for each in weights)} slices of stacked experts got no gradient."
     )
     evidence = {name: f"all zeros since step {int(history.steps[at])}" for name, at in dead.items()}
     return [Cause("dead", start, len(history.steps) - 1, text, evidence)]

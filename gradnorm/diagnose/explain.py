@@ -76,7 +76,8 @@ def _placed(history: History, cause: Cause, spikes: Tensor) -> Cause:
         if cause.kind == "layer" and not spikes[row].any():
             text = f"{cause.text} {where} That may be its data, or that layer's answer to it."
             return cause._replace(kind="batch", text=text, rank=rank, micro_batch=micro_batch)
-        text = f"At step {step} a part of the batch stood out. {where}"
+        how = "gave NaN or inf" if cause.kind == "nan" else "stood out"
+        text = f"At step {step} a part of the batch {how}. {where}"
         return cause._replace(
             kind="batch", text=text, evidence={}, rank=rank, micro_batch=micro_batch
         )
@@ -146,6 +147,9 @@ def _loud_causes(history: History) -> list[Cause]:
         elif not cause:
             what = "was skipped for its norm" if history.skipped[first] else "had an unusual norm"
             cause = Cause("spike", first, last, f"Step {step} {what}.")
+        elif skipped := [at for at in rows[spell].tolist() if history.skipped[at]]:
+            seen = f"Step {int(history.steps[skipped[0]])} was skipped for its norm."
+            cause = cause._replace(text=f"{seen} {cause.text}")  # a fact leads with what was seen
         is_fact = bool(broken) or bool(history.skipped[rows[spell]].any())
         while (
             causes

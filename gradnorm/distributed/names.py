@@ -24,6 +24,7 @@ class Description(NamedTuple):
     taken_as_own: tuple[str, ...] = ()  # counted on each rank, since no wrapper averages them
     # The homes of a name's tensors, where known. With several, the name stands for several tensors.
     homes: tuple[tuple[str, int], ...] = ()
+    stacks: tuple[tuple[str, int], ...] = ()  # DTensors that may hold experts, and how many
 
 
 def _merged(own: Description, group: "dist.ProcessGroup", near: torch.device) -> Description:
@@ -52,6 +53,7 @@ def _merged(own: Description, group: "dist.ProcessGroup", near: torch.device) ->
         error=next(iter(errors), None),
         taken_as_own=tuple(dict.fromkeys(n for other in everyones for n in other.taken_as_own)),
         homes=tuple(dict.fromkeys(pair for other in everyones for pair in other.homes)),
+        stacks=tuple(dict.fromkeys(pair for other in everyones for pair in other.stacks)),
     )
 
 

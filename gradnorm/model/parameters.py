@@ -24,7 +24,7 @@ from ..policies import Policy
 from ..policies.base import Fixed
 from ..policies.grouped import Grouped
 from ..policies.tree import bind_groups, describe, with_clipping_part
-from ..tensors import FP64_DTYPES, dtensor_type, first_device
+from ..tensors import FP64_DTYPES, dtensor_type, first_device, is_stacked
 from .owners import weights_of
 from .settings import Settings
 from .sources import Source
@@ -87,6 +87,9 @@ def read_local(
         homes=tuple(
             (part, home) for _, part, _, at in parts if (home := holders.homes[at]) is not None
         ),
+        stacks=tuple(
+            (name, len(p)) for name, p in named.items() if isinstance(p, DTensor) and is_stacked(p)
+        ),
         has_fp64=any(parameter.dtype in FP64_DTYPES for parameter in named.values()),
         settings=f"{settings.shared_by_ranks()}, parameter groups {describe(parameter_groups)}",
     )
@@ -102,6 +105,7 @@ def _with_part_names(own: Description, shared: Container[str]) -> Description:
         counted={new.get(name, name): flag for name, flag in own.counted.items()},
         parameter_group_of={new.get(name, name): x for name, x in own.parameter_group_of.items()},
         taken_as_own=tuple(new.get(name, name) for name in own.taken_as_own),
+        stacks=tuple((new.get(name, name), count) for name, count in own.stacks),
     )
 
 
@@ -161,6 +165,8 @@ class Parameters:
             taken_as_own={name: slot_of.get(name) for name in self.agreed.taken_as_own},
             names=self.names,
             labels=self.names.own,
+            # The weights' norm, and each expert's. See record/samples.py.
+            tail=1 + sum(count for _, count in self.agreed.stacks) if settings.history else 0,
             per_parameter=any(
                 [
                     self.has_many_factors,

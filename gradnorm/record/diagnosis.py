@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import torch.distributed as dist
 from torch import Tensor
 
 from ..backends.structs import Counters
@@ -211,7 +210,7 @@ class Diagnosis:
 
     def _take_up_earlier_run(self, history: History) -> Path | None:
         """After a resume, take the findings and the rates from the log of the steps before."""
-        if not self._ring.first_step or (dist.is_initialized() and dist.get_rank()):
+        if not self._ring.first_step or self.journal.rank:
             return None
         with suppress(OSError, ValueError):
             if earlier := log.find_earlier_run(self._settings.history_dir, history):  # type: ignore[arg-type]
@@ -225,7 +224,7 @@ class Diagnosis:
     def in_brief(self, finding: Finding, more: str = "") -> str:
         """Return a finding's first sentence, then `more`, and where to find the rest."""
         where, path = "clipper.explain() says more", self._writer and self._writer.path
-        if path and not (dist.is_initialized() and dist.get_rank()):
+        if path and not self.journal.rank:
             where = f"`gradnorm report {shlex.quote(str(path.parent))}` says more"
         return f"{finding.summary.partition('. ')[0].rstrip('.')}.{more}\n{where}."
 

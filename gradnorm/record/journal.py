@@ -113,6 +113,7 @@ class Journal:
     def __init__(self, state: RunState, module: nn.Module | None) -> None:
         settings, device = state.parameters.settings, state.counters.device
         self._state, self._length = state, settings.history
+        self.rank = dist.get_rank() if dist.is_initialized() else 0  # the group may be gone at exit
         self.passes = None
         if settings.micro_batches:
             self.passes = passes.PassRecorder(state.parameters, module)
@@ -288,7 +289,7 @@ class Journal:
                 history,
                 **_from_rows(history, rows[history.steps % len(rows)], _table_of(by_step)),
                 steps=_numbered(history.steps, entries),
-                rank=dist.get_rank() if dist.is_initialized() else 0,
+                rank=self.rank,
                 labels={(at - first, i): _text(t) for (at, i), t in texts.items() if at >= first},
             )
 

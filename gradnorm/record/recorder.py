@@ -1,7 +1,10 @@
 """Observes each finished step: files it in the history, and ends a run that only skips."""
 
+from torch import Tensor
+
 from ..backends.structs import Counters
 from ..delayed import PERIOD, DelayedCopy
+from ..stages.measure import ChunkNorms
 from ..stepping.details import Details
 from ..stepping.plan import CLOSURE, Plan
 from ..stepping.step import GaveUp, Stepper
@@ -29,22 +32,24 @@ class Recorder:
         if self.diagnosis:
             self.diagnosis.restart(counters)
 
-    def prepare(self, plan: Plan) -> None:
+    def prepare(self, plan: Plan) -> bool:
         if self._passes:
             self._passes.check(self._state.parameters, plan)
-        is_due = self.diagnosis and not self._state.steps % SLICES_PERIOD
-        if (
-            is_due
-            and self.diagnosis
-            and not (self.diagnosis.journal.has_captured_step or is_capturing())
-        ):
-            self.diagnosis.samples.before_step(plan)
+        if self._state.steps % SLICES_PERIOD or not (diagnosis := self.diagnosis):
+            return False
+        is_in_graph = diagnosis.journal.has_captured_step or is_capturing()
+        return not is_in_graph and diagnosis.samples.before_step(plan)
+
+    def sample(self, plan: Plan, chunks: ChunkNorms) -> Tensor | None:
+        return self.diagnosis.samples.after_read(plan, chunks) if self.diagnosis else None
 
     def observe(self, plan: Plan, details: Details, *, has_waited: bool) -> None:
         if self._passes:
             details.passes = self._passes.join(plan)
         if diagnosis := self.diagnosis:
             diagnosis.journal.record(plan, details.passes)
+            if details.tail is not None:
+                diagnosis.samples.after_join(details.tail)
             if diagnosis.samples.awaits_update and not is_capturing():
                 diagnosis.samples.after_update(plan, details)
         if plan.call.ending is not CLOSURE:  # that step goes on, and its caller looks at its end

@@ -2,27 +2,27 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..diagnose.history import History
-from ..model.parameters import Parameters
 from ..optim.lost_updates import rounds_to_nearest
+from ..stages.measure import ChunkNorms
 from ..stepping.details import Details
 from ..stepping.pairing import Pairing
 from ..stepping.plan import STEP, Plan
 from ..stepping.step import Stepper
-from ..tensors import move, unwrapped
+from ..tensors import move, upload
+from .slices import Slices
 from .weights import Movement, read_weights
 
 WEIGHTS_PERIOD = 16  # steps; reading the weights costs as much as reading the gradients
 SLICES_PERIOD = 8
-_CONVOLUTIONS = nn.Conv1d, nn.ConvTranspose1d  # whose weights have three dimensions too
 
 
 @dataclass
@@ -32,36 +32,7 @@ class Sample:
     norms: Tensor  # by slot
     still: Tensor | None = None  # by slot
     update_ratio: Tensor | None = None
-
-
-def _first_slice(weight: Any) -> int | None:
-    """Return the number of this rank's first expert, or None if its shard is strided."""
-    first, length = 0, weight.shape[0]
-    for dim, placement in enumerate(getattr(weight, "placements", ())):
-        if hasattr(placement, "split_factor") and placement.dim == 0:
-            return None
-        if placement.is_shard(0):
-            mesh = weight.device_mesh
-            each = math.ceil(length / mesh.size(dim))
-            before = min(length, each * mesh.get_coordinate()[dim])
-            first, length = first + before, min(each, length - before)
-    return first
-
-
-def _stacked_experts(parameters: Parameters, roots: Sequence[nn.Module]) -> dict[int, list[str]]:
-    """Return by slot the names of the slices that this rank holds."""
-    modules = [module for root in roots for module in root.modules()]
-    filters = {id(p) for m in modules if isinstance(m, _CONVOLUTIONS) for p in m.parameters()}
-    found = {}
-    for slot, (name, weight) in enumerate(parameters.weights_in_model().items()):
-        if not isinstance(weight, Tensor) or nn.parameter.is_lazy(weight) or weight.is_nested:
-            continue
-        is_stacked = weight.ndim == 3 and min(weight.shape) > 1 and id(weight) not in filters
-        if is_stacked and (modules or "expert" in name):
-            first, count = _first_slice(weight), len(unwrapped([weight])[0])
-            if first is not None and count:
-                found[slot] = [f"{name}[{first + at}]" for at in range(count)]
-    return found
+    total: Tensor | None = None  # across ranks, the norm of all weights
 
 
 class Samples:
@@ -74,7 +45,7 @@ class Samples:
     def __init__(self, stepper: Stepper) -> None:
         self._state, self._source = stepper.state, stepper.model.source
         self._length = self._state.parameters.settings.history
-        self._experts: tuple[Any, dict[int, list[str]]] = None, {}
+        self._experts: Slices | None = None
         self.restart()
 
     def restart(self) -> None:
@@ -87,17 +58,24 @@ class Samples:
         self.still_share: Tensor | None = None
         self._pairing: Pairing | None = None  # of the latest sample
 
-    def before_step(self, plan: Plan) -> None:
-        """Take the samples that are due. The weights are those that made this step's gradients."""
+    def before_step(self, plan: Plan) -> bool:
+        """Take the samples that are due. Returns whether `after_read` has anything to do."""
         step, parameters = self._state.steps, self._state.parameters
         if plan.call.repeat:
-            return
-        if self._experts[0] is not parameters or step == SLICES_PERIOD:  # owners are known by then
-            self._experts = parameters, _stacked_experts(parameters, self._source.modules())
-        if self._experts[1]:
-            self._sample_slices(plan, step)
-        if step % WEIGHTS_PERIOD:
-            return
+            return False
+        experts = self._experts
+        # By the second sample, the modules of a list of parameters are known.
+        if not experts or experts.parameters is not parameters or step == SLICES_PERIOD:
+            experts = self._experts = Slices(parameters, self._source.modules())
+        if has_weights := not step % WEIGHTS_PERIOD:
+            self._sample_weights(plan)
+        return bool(
+            experts.names or (has_weights and plan.gathered and plan.gathered.topology.groups)
+        )
+
+    def _sample_weights(self, plan: Plan) -> None:
+        """The weights are those that made this step's gradients."""
+        step, parameters = self._state.steps, self._state.parameters
         tables, norms = read_weights(plan, with_norms=True)
         if norms is None:
             return
@@ -111,23 +89,34 @@ class Samples:
         self._weights.append(sample)
         self._pairing, self.awaits_update = plan.pairing, True
 
-    def _sample_slices(self, plan: Plan, step: int) -> None:
-        norms, names = [], []
-        for slot, slices in self._experts[1].items():
-            (gradient,) = unwrapped([plan.gradients[slot]])
-            is_dense = gradient is not None and gradient.layout is torch.strided
-            if (
-                is_dense
-                and gradient.ndim == 3
-                and len(gradient) == len(slices)
-                and gradient.numel()
-            ):
-                wide = torch.promote_types(gradient.dtype, torch.float32)
-                each = torch.linalg.vector_norm(gradient.detach(), dim=(1, 2), dtype=wide)
-                norms.append(move(each.float(), plan.device))
-                names += slices
-        if norms:
-            self._slices.append((step, names, torch.cat(norms)))
+    def after_read(self, plan: Plan, chunks: ChunkNorms) -> Tensor | None:
+        """Measure the experts. Across ranks, returns this rank's part of the all-reduce's tail."""
+        experts, gathered, p = self._experts, plan.gathered, plan.pipeline.p
+        assert experts
+        counted = gathered.counted if gathered else None
+        chunks = chunks if p == 2 else ChunkNorms()
+        squares = experts.squares(plan.gradients, chunks, counted, plan.device)
+        if experts.names:
+            self._slices.append((self._state.steps, experts.names, squares.sqrt()))
+        if not (gathered and gathered.topology.groups):
+            return None
+        power = squares.new_zeros(1)
+        if self._weights and (sample := self._weights[-1]).step == self._state.steps:
+            norms = move(sample.norms, plan.device).abs()
+            if counted is not None:
+                norms = norms * upload(counted, plan.device)[: len(norms)]
+            power = (norms.amax() if p == math.inf else norms.pow(p).sum()).view(1)
+        return torch.cat([power, squares[: experts.shared]])
+
+    def after_join(self, tail: Tensor) -> None:
+        """Take the figures of all ranks in place of this rank's, for the step just counted."""
+        pipeline = self._state.parameters.pipeline
+        if len(tail) > 1:
+            self._slices[-1][2][: len(tail) - 1] = tail[1:].sqrt()
+        if self._weights and (sample := self._weights[-1]).step == self._state.steps - 1:
+            sample.total = tail[0].clone()
+            if pipeline.p < math.inf:  # ranks take a maximum at a high order, which is no sum
+                sample.total.pow_(math.nan if pipeline.terms().by_maximum else 1 / pipeline.p)
 
     def after_update(self, plan: Plan, details: Details) -> None:
         """Measure the latest sample's step, if it has just been taken."""
@@ -140,8 +129,10 @@ class Samples:
             return
         tables, _ = read_weights(plan, with_norms=False)
         sample.update_ratio = self._movement.after_step(tables, plan.device)
-        is_whole = not self._state.parameters.are_sharded()
-        details.weights = sample.update_ratio, sample.norms if is_whole else None
+        details.weights = (
+            sample.update_ratio,
+            sample.norms if sample.total is None else sample.total,
+        )
 
     def snapshot(self, length: int) -> tuple[list[Tensor], Callable[..., History]]:
         """Return tensors, and what adds their host copies to a History of the Clipper's steps."""
@@ -150,7 +141,8 @@ class Samples:
         ]
         slices = list(islice(reversed(self._slices), length // SLICES_PERIOD + 1))[::-1]
         weights.reverse()
-        tensors = [t for x in weights for t in (x.norms, x.still, x.update_ratio) if t is not None]
+        parts = [(x.norms, x.still, x.update_ratio, x.total) for x in weights]
+        tensors = [each for own in parts for each in own if each is not None]
         own = self._state.parameters.names.own
         sizes = dict(zip(own, self._movement.sizes(len(weights[-1].norms)))) if weights else {}
         pairing = self._pairing
@@ -164,11 +156,9 @@ class Samples:
             rows: list[int] = []
             by_name = history.norms.new_full((2, len(weights), len(column_of) + 1), math.nan)
             ratios, totals = history.norms.new_full((2, count), math.nan)
-            for sample in weights:
+            for sample, own in zip(weights, parts):
                 norms = next(rest)
-                still, ratio = (
-                    None if x is None else next(rest) for x in (sample.still, sample.update_ratio)
-                )
+                still, ratio, total = (None if x is None else next(rest) for x in own[1:])
                 if not 0 <= (row := sample.step - first) < count:
                     continue
                 columns = history.steps.new_tensor([column_of.get(x, -1) for x in sample.names])
@@ -177,7 +167,7 @@ class Samples:
                 if still is not None:
                     by_name[1, len(rows), columns] = still[: len(columns)].float()
                 ratios[row] = math.nan if ratio is None else ratio
-                totals[row] = torch.linalg.vector_norm(norms, history.norm_type)
+                totals[row] = norms.norm(history.norm_type) if total is None else total
                 rows.append(row)
             taken = [(at - first, dict(zip(x, next(rest).tolist()))) for at, x, _ in slices]
             taken = [(row, norms) for row, norms in taken if 0 <= row < count]

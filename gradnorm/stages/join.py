@@ -149,10 +149,12 @@ def join(
     begun: list["dist.ProcessGroup"] | None = None,
     *,
     waits: bool = False,
+    tail: Tensor | None = None,
 ) -> Joined:
     """All-reduce this rank's norms, and raise if another rank has failed.
 
     On a GPU the host reads the result only if it `waits`. Otherwise see late_faults.py.
+    `tail` are numbers of 0 or more for the end of the buffer, which otherwise has zeros.
     """
     place = gathered.place()
     total = move(measured.total, place.device)
@@ -167,6 +169,8 @@ def join(
         has_any=gathered.missing < len(gathered.tensors),
         absent=_absent_hash(gathered, terms.wire),
     )
+    if tail is not None:
+        buffer[-len(tail) :] = move(tail, place.device)
     reduced = _reduced(buffer, gathered.topology.groups, terms, gathered.near, begun)
     buffer = move(reduced, place.device)
     header = None

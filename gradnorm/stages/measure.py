@@ -7,16 +7,31 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._C import ROW_WORDS, Table
 from ..backends import torch_ops
 from ..backends.base import Norms
 from ..tensors import move
 from .gather import Gathered, Part, gather
 
 
+class ChunkNorms(tuple[tuple[Table, Tensor], ...]):
+    """Tables, each with the norm of every 64 KB of its tensors, which its read has left."""
+
+    def first_by_address(self) -> dict[tuple[int, int], tuple[int, int]]:
+        """Return by a tensor's address and bytes which table has it, and its first chunk there."""
+        rows = [memoryview(table.rows()).cast("q") for table, _ in self]
+        return {
+            (words[at], words[at + 1]): (index, words[at + 2] & 0xFFFFFFFF)
+            for index, words in enumerate(rows)
+            for at in range(0, len(words), ROW_WORDS)
+        }
+
+
 class Measured(NamedTuple):
     total: Tensor  # float64; NaN or inf if any tensor holds one, counted or not
     rounded: Tensor  # the total in the dtype that users get
     norms: Tensor | None  # float64 by slot, counted or not; -0.0 without a gradient
+    chunks: ChunkNorms = ChunkNorms()  # if they were asked for
 
 
 def with_full_sums(gathered: Gathered, p: float) -> Gathered:
@@ -32,6 +47,7 @@ def measure(
     p: float,
     per_tensor: bool = False,
     *,
+    keeps_chunks: bool = False,
     read: Callable[[Part, Norms], None] | None = None,
 ) -> Measured:
     """Read the gathered tensors once. `read` takes the place of each table's measure kernel."""
@@ -45,7 +61,7 @@ def measure(
     rounded = None
     if alone and not gathered.has_fp64:
         rounded = torch.empty((), dtype=torch.float32, device=device)
-    totals, shares = [], []
+    totals, shares, chunks = [], [], ChunkNorms()
     for part in gathered.parts:
         kernels, table_device, table, _ = part
         total, norms = torch.empty((), dtype=torch.float64, device=table_device), None
@@ -56,10 +72,10 @@ def measure(
         out = Norms(total, per_tensor=norms, rounded=rounded)
         if read:
             read(part, out)
-        else:
-            kernels.measure(table, p, out)
+        elif (kept := kernels.measure(table, p, out, keeps_chunks)) is not None:
+            chunks = ChunkNorms([*chunks, (table, kept)])
         if alone:
-            return Measured(total, total if rounded is None else rounded, norms)
+            return Measured(total, total if rounded is None else rounded, norms, chunks)
         totals.append(move(total, device))
         if norms is not None:
             shares.append(move(norms, device))
@@ -78,4 +94,4 @@ def measure(
         total = torch_ops.combine(torch.stack(totals), p)
     else:
         total = torch.zeros((), dtype=torch.float64, device=device)
-    return Measured(total, total if gathered.has_fp64 else total.float(), norms)
+    return Measured(total, total if gathered.has_fp64 else total.float(), norms, chunks)

@@ -32,7 +32,8 @@ class Details:
     faults: Tensor | None = None  # across ranks: by name, the code of those that held NaN or inf
     others: tuple[list[str], Tensor] | None = None  # names and norms of what was only checked
     tallies: Tallies | None = None  # the statistics of each name
-    weights: Any = None  # now and then: the update's ratio, and the weights' norms by slot
+    weights: Any = None  # now and then: the update's ratio, and the weights' norm or norms
+    tail: Tensor | None = None  # across ranks: the sum of what the observer added to the all-reduce
     passes: Any = None  # with micro_batches, the Passes of passes.py
 
     def norms(self) -> Tensor:

@@ -19,6 +19,7 @@ from ..stages.decide import Proposal
 from ..stages.gather import gather, place_on
 from ..stages.join import Joined, Terms, raise_unless_ok, read_header
 from ..stages.late_faults import LateFaults
+from ..stages.measure import ChunkNorms
 from ..stages.statistics import join_no_tallies, join_tallies, measure_with_statistics
 from ..tensors import is_capturing, move, unwrapped
 from ..warn import warn_user
@@ -40,8 +41,14 @@ class GaveUp(RuntimeError):
 class Observer(Protocol):
     """Watches steps from outside, and changes nothing that a step reads."""
 
-    def prepare(self, plan: Plan) -> None:
-        """Look at a step that has changed nothing yet. It may refuse one that it cannot observe."""
+    def prepare(self, plan: Plan) -> bool:
+        """Look at a step that has changed nothing yet. It may refuse one that it cannot observe.
+
+        Returns whether it wants a call of `sample`.
+        """
+
+    def sample(self, plan: Plan, chunks: ChunkNorms) -> Tensor | None:
+        """Look at the gradients as they were read. Returns what to add to the all-reduce."""
 
     def observe(self, plan: Plan, details: Details, *, has_waited: bool) -> None:
         """Look at a finished step. `has_waited` says that the host has waited for the device."""
@@ -76,10 +83,10 @@ class Stepper:
             if self._committing:  # a second interrupt kept the last step from tidying up
                 self._abandon(self._committing)
             plan = plan_step(self.model, state, self.pairings, call)
-            self.observer.prepare(plan)
+            is_sampled = self.observer.prepare(plan)
             details = Details(state.labels, plan.device)
             # `held` keeps the norms alive, which the decide kernel reads by their addresses.
-            norms, _held = self._measure(plan, details, begun)
+            norms, _held = self._measure(plan, details, begun, is_sampled)
             proposal = plan.decider.propose(
                 plan.policy, norms, loss_scale=plan.loss_scale, unscale=plan.unscale, fp64=plan.fp64
             )
@@ -95,7 +102,7 @@ class Stepper:
         return details, proposal[2]
 
     def _measure(
-        self, plan: Plan, details: Details, begun: list["dist.ProcessGroup"]
+        self, plan: Plan, details: Details, begun: list["dist.ProcessGroup"], is_sampled: bool
     ) -> tuple[Input, Any]:
         """Read the gradients once, join the ranks, and say where the norms are."""
         pipeline, decider = plan.pipeline, plan.decider
@@ -105,7 +112,9 @@ class Stepper:
             norms = decider.own_norms
             if len(table) < len(plan.gradients):
                 norms.per_tensor.fill_(-0.0)  # type: ignore[union-attr]
-            kernels.measure(table, pipeline.p, norms)
+            kept = kernels.measure(table, pipeline.p, norms, is_sampled)
+            if is_sampled:
+                self.observer.sample(plan, ChunkNorms([(table, kept)]))  # type: ignore[list-item]
             if plan.written is table:
                 table.writable()  # this may refuse shared memory, while a GPU is already reading
             if overflows:
@@ -123,7 +132,8 @@ class Stepper:
             pipeline.before_measure(gathered, terms)
             measured, tallies = measure_with_statistics(gathered, pipeline.p)
         else:
-            measured = pipeline.measure(gathered, terms)
+            measured = pipeline.measure(gathered, terms, keeps_chunks=is_sampled)
+        tail = self.observer.sample(plan, measured.chunks) if is_sampled else None
         measured = measured._replace(total=_with_overflows(measured.total, overflows))
         assert measured.norms is not None
         if (known := len(plan.gradients)) < len(gathered.tensors):
@@ -132,7 +142,8 @@ class Stepper:
         if terms:
             late_faults, waits = self._late_faults, self._waits_anyway(plan.call)
             is_partial = gathered.shards is not None and bool(gathered.shards.partial)
-            joined = pipeline.join(gathered, measured, terms, begun, waits=waits)
+            joined = pipeline.join(gathered, measured, terms, begun, waits=waits, tail=tail)
+            details.tail = None if tail is None else joined.buffer[-len(tail) :]
             late_faults.is_trusted = not (is_partial or pipeline.taken_as_own)
             if joined.unchecked is not None:
                 late_faults.add(joined.unchecked)

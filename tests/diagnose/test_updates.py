@@ -1,6 +1,8 @@
 """Whether the weights move, under real optimizers, and experts that die inside one weight."""
 
+import copy
 import math
+import os
 import warnings
 from functools import partial
 
@@ -10,6 +12,7 @@ from cluster import grid, on
 from syncs import no_sync
 from torch import nn, optim
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
 
 import gradnorm
 from gradnorm import Clipper
@@ -146,11 +149,44 @@ def test_experts_that_get_no_gradient_are_named_and_convolutions_are_not():
     assert not (said or found.certain)
 
 
-@on(2, nccl=False)
-def test_under_fsdp2_each_rank_names_the_experts_that_it_holds(ranks):
-    model = fully_shard(nn.Sequential(nn.Linear(8, 8), Experts()), mesh=grid(ranks, "dp"))
+@on(2, 4)
+@pytest.mark.parametrize("dim", [0, 1], ids=["whole experts", "a part of each"])
+def test_under_fsdp2_every_rank_has_all_experts_and_the_norm_of_all_weights(ranks, dim):
+    model = nn.Sequential(nn.Linear(8, 8), Experts()).to(ranks.device)
+    whole = copy.deepcopy(model).cpu().double()
+    mesh = grid(ranks, "copies", "dp") if ranks.world == 4 else grid(ranks, "dp")
+    w1 = model[1].w1
+    fully_shard(model, mesh=mesh, shard_placement_fn=lambda p: Shard(dim) if p is w1 else None)
+    clipper, x = Clipper(model), torch.randn(4, 8)
+    model(x.to(ranks.device)).sum().backward(), whole(x.double()).sum().backward()
+    metrics = clipper.step(optim.SGD(model.parameters(), 0.0)).metrics()
+    weights = torch.cat([p.flatten() for p in whole.parameters()])
+    assert metrics["grad/weight_norm"] == pytest.approx(weights.norm().item(), 1e-6)
+    history = clipper._history()
+    own = history.slice_norms[0, [history.slice_names.index(f"1.w1[{at}]") for at in range(6)]]
+    torch.testing.assert_close(own, whole[1].w1.grad.norm(dim=(1, 2)).float())
     (found,), _ = collapse(model, model[1])
-    assert found.suspects == [["1.w1[1]"], ["1.w1[5]"]][ranks.rank]
+    assert found.suspects == ["1.w1[1]", "1.w1[5]"]
+    assert "2 of 6 slices" in found.summary
+
+
+@pytest.mark.parametrize("rows", [256, 2100], ids=["whole chunks", "chunks across two experts"])
+def test_large_experts_are_not_read_again(device, rows, monkeypatch):
+    experts = nn.ParameterList(torch.zeros(3, rows, 128, device=device) for _ in range(2))
+    sizes = torch.tensor([[1.0, 0.0, 3.0], [0.0, 5.0, 6.0]])
+    for weight, own in zip(experts, sizes):
+        weight.grad = own.view(3, 1, 1).expand_as(weight).contiguous().to(device)
+    clipper, norm, shapes = Clipper(experts), torch.linalg.vector_norm, []
+
+    def spy(tensor, *arguments, **keywords):
+        shapes.append(keywords.get("dim"))
+        return norm(tensor, *arguments, **keywords)
+
+    monkeypatch.setattr(torch.linalg, "vector_norm", spy)
+    clipper.clip_()
+    assert ((1, 2) in shapes) == (os.environ["GRADNORM_BACKEND"] == "torch")
+    expected = sizes.flatten() * (rows * 128) ** 0.5
+    torch.testing.assert_close(clipper._history().slice_norms[0], expected)
 
 
 def test_metrics_have_plain_names():
