@@ -311,6 +311,7 @@ TUNING: Kinds = {
     "autoencoder": autoencoder,
     "VGG, SGD with step decay": partial(_supervised, "vgg", rate=_step_decay, passes=2),
     "tasks in turns of 50 steps": partial(tasks_in_turn, 50),
+    "TRL's GRPOTrainer": list,
 }
 # These are only for measuring. Never change a rule to fit them.
 HELD_OUT: Kinds = {
@@ -329,7 +330,7 @@ HELD_OUT: Kinds = {
     "curriculum of lengths": partial(curriculum, "length"),
     "recommender": recommender,
     "gradual unfreezing": unfreezing,
-    **dict.fromkeys(trainer_runs.TRAINERS, list),
+    **{name: list for name in trainer_runs.TRAINERS if name not in TUNING},
 }
 
 

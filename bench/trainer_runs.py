@@ -3,6 +3,7 @@
 import copy
 import random
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -12,7 +13,7 @@ import gradnorm
 from .recipes import next_bytes
 
 
-def _llama() -> Any:
+def llama() -> Any:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 64, "pad_token_id": 0}
@@ -20,7 +21,7 @@ def _llama() -> Any:
     return LlamaForCausalLM(LlamaConfig.from_dict(sizes | layers))
 
 
-def _tokenizer() -> Any:
+def tokenizer() -> Any:
     from tokenizers import Tokenizer, decoders, models
     from transformers import PreTrainedTokenizerFast
 
@@ -29,7 +30,7 @@ def _tokenizer() -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=letters, pad_token="\0", eos_token="\2")
 
 
-def _passages(count: int) -> list[str]:
+def passages(count: int) -> list[str]:
     text, dice = "".join(topics.values()).encode("ascii", "ignore").decode(), random.Random(0)
     return [text[(at := dice.randrange(len(text) - 24)) : at + 24] for _ in range(count)]
 
@@ -39,7 +40,7 @@ def _plain(settings: dict[str, Any]) -> Any:
 
     batches = range(2 * settings["max_steps"])
     data = [{"input_ids": x, "labels": x} for _ in batches for x in next_bytes()[0]]
-    return Trainer(_llama(), TrainingArguments(learning_rate=2e-3, **settings), train_dataset=data)
+    return Trainer(llama(), TrainingArguments(learning_rate=2e-3, **settings), train_dataset=data)
 
 
 def _pretrained(settings: dict[str, Any]) -> Any:
@@ -56,7 +57,7 @@ def _trl(kind: str, model: Any, rows: list[Any], settings: dict[str, Any], **mor
         model,
         args=arguments,
         train_dataset=Dataset.from_list(rows),
-        processing_class=_tokenizer(),
+        processing_class=tokenizer(),
         **more,
     )
 
@@ -64,36 +65,37 @@ def _trl(kind: str, model: Any, rows: list[Any], settings: dict[str, Any], **mor
 def _lora(settings: dict[str, Any]) -> Any:
     from peft import LoraConfig
 
-    rows, own = [{"text": each} for each in _passages(6000)], settings | {"learning_rate": 1e-3}
+    rows, own = [{"text": each} for each in passages(6000)], settings | {"learning_rate": 1e-3}
     adapters = LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
     return _trl("SFT", _pretrained(settings), rows, own, peft_config=adapters)
 
 
 def _dpo(settings: dict[str, Any]) -> Any:
     """A passage's own ending is preferred to that of another."""
-    texts, model = _passages(6000), _pretrained(settings)
+    texts, model = passages(6000), _pretrained(settings)
     pairs = zip(texts, reversed(texts))
     rows = [{"prompt": a[:16], "chosen": a[16:], "rejected": b[16:]} for a, b in pairs]
     own = settings | {"learning_rate": 2e-4}
     return _trl("DPO", model, rows, own, ref_model=copy.deepcopy(model))
 
 
-def _grpo(settings: dict[str, Any]) -> Any:
+def _by_reward(kind: str, settings: dict[str, Any]) -> Any:
     """The reward is the count of letters that are as in the passage."""
 
     def reward(completions: list[str], ending: list[str], **_: Any) -> list[float]:
         return [float(sum(map(str.__eq__, *pair))) for pair in zip(completions, ending)]
 
-    rows = [{"prompt": each[:16], "ending": each[16:]} for each in _passages(6000)]
+    rows = [{"prompt": each[:16], "ending": each[16:]} for each in passages(6000)]
     own = settings | {"learning_rate": 2e-4, "num_generations": 4, "max_completion_length": 3}
-    return _trl("GRPO", _pretrained(settings), rows, own, reward_funcs=reward)
+    return _trl(kind, _pretrained(settings), rows, own, reward_funcs=reward)
 
 
 TRAINERS: dict[str, Callable[[dict[str, Any]], Any]] = {
     "Llama in the transformers Trainer": _plain,
     "LoRA in TRL's SFTTrainer": _lora,
     "TRL's DPOTrainer": _dpo,
-    "TRL's GRPOTrainer": _grpo,
+    "TRL's GRPOTrainer": partial(_by_reward, "GRPO"),
+    "TRL's RLOOTrainer": partial(_by_reward, "RLOO"),
 }
 
 

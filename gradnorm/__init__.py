@@ -1,5 +1,8 @@
 """Measure, check and clip PyTorch gradients at the speed of memory."""
 
+import os
+import sys
+from importlib import import_module
 from importlib.util import find_spec
 
 if find_spec("gradnorm._C") is None:
@@ -9,38 +12,16 @@ if find_spec("gradnorm._C") is None:
         "folder, or build in place with `pip install -e .`."
     )
 
-from . import (
-    checks,
-    integrations,
-    optim,
-    policies,
-    reader,
-    unpickling,  # noqa: F401
-)
-from .backends import available_backends
-from .clipper import Clipper, Report
-from .diagnose.locate import locate
-from .functional import clip_grad_norm_, clip_grad_value_, clip_grads_with_norm_, get_total_norm
-from .installation import install, uninstall
-from .master import MasterGrads
-
-reader.choose()
-
 __version__ = "0.3.0"
-__all__ = [
-    "Clipper",
-    "MasterGrads",
-    "Report",
-    "available_backends",
-    "checks",
-    "clip_grad_norm_",
-    "clip_grad_value_",
-    "clip_grads_with_norm_",
-    "get_total_norm",
-    "install",
-    "integrations",
-    "locate",
-    "optim",
-    "policies",
-    "uninstall",
-]
+
+# The `gradnorm` command answers, and starts other programs, without importing torch.
+_command = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else "".join(sys.argv[:1])
+if os.path.basename(_command) not in ("gradnorm", "-mgradnorm"):
+    from .api import *  # noqa: F403
+    from .api import __all__ as __all__
+
+
+def _load() -> None:
+    """Import the public names, also in the `gradnorm` command."""
+    api = import_module("gradnorm.api")
+    globals().update({name: getattr(api, name) for name in api.__all__}, __all__=api.__all__)

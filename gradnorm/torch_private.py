@@ -134,6 +134,29 @@ def step_hooks_of(optimizer: Any) -> list[Any]:
     return [*own, *_GLOBAL_PRE_HOOKS.values(), *_GLOBAL_POST_HOOKS.values()]
 
 
+ON_NEW_OPTIMIZER = "_patch_step_function"  # each optimizer calls it when constructed or unpickled
+
+
+def _cells_of_func(function: Any) -> list[Any]:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__))
+    inner = _cells_of_func(cells["hooked"].cell_contents) if "hooked" in cells else []
+    return [cells["func"], *inner]  # gradnorm's AdamW has a second wrapper, as a short cut
+
+
+def cells_of_own_step(kind: type) -> tuple[Any, list[Any]]:
+    """Return the `step` that torch's hooks are around in a class, and the cells that hold it.
+
+    There are none before the class has had an instance.
+    """
+    wrapper: Any = getattr(kind, "step", None)
+    while getattr(wrapper, "hooked", False):
+        home = getattr(wrapper, "__globals__", {}).get("__name__")
+        if home in ("torch.optim.optimizer", "gradnorm.optim.base"):
+            return wrapper.__wrapped__, _cells_of_func(wrapper)
+        wrapper = getattr(wrapper, "__wrapped__", None)
+    return None, []
+
+
 # Unlike the public decorator, torch's own does not import Dynamo, which takes a second.
 without_dynamo = getattr(torch, "_disable_dynamo", torch.compiler.disable)
 

@@ -3,10 +3,13 @@
 import sys
 import warnings
 
+# Under the guard, torch's own frames lie between the user's line and ours.
+_BETWEEN = "gradnorm.", "torch._dynamo.", "torch._compile", "torch.optim.", "torch.amp."
+
 
 def warn_user(message: str) -> None:
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("gradnorm."):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_BETWEEN):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 

@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from .. import __version__
-from . import build_reader, report, run, selftest
+from .. import __version__, _load
+from . import run
 
 
 def main() -> int:
@@ -16,12 +16,17 @@ def main() -> int:
     command = commands.add_parser("report", help=about, description=about)
     command.add_argument("path", type=Path, help="a history, a log, or a history_dir")
     command.add_argument("-o", "--out", type=Path, help="the page; by default beside the history")
-    commands.add_parser("build-reader", help=build_reader.ABOUT, description=build_reader.ABOUT)
-    about = "start a Python program as `python` would, after gradnorm.install()"
-    commands.add_parser("run", help=about)
+    about = (
+        "compile the faster reader of tensors for the installed torch; it needs a C++20 compiler"
+    )
+    commands.add_parser("build-reader", help=about, description=about)
+    commands.add_parser("run", help=run.ABOUT)
     if sys.argv[1:2] == ["run"]:  # what follows is the program's, and no parser may touch it
-        return run.run(sys.argv[2:], about)
+        return run.run(sys.argv[2:])
     options = parser.parse_args()
+    _load()
+    from . import build_reader, report, selftest
+
     if options.command == "build-reader":
         return build_reader.run()
     return report.run(options.path, options.out) if options.command else selftest.run()

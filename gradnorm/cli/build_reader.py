@@ -5,8 +5,6 @@ import sys
 
 from .. import reader
 
-ABOUT = "compile the faster reader of tensors for the installed torch; it needs a C++20 compiler"
-
 
 def run() -> int:
     try:

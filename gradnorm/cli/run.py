@@ -1,78 +1,116 @@
-"""`gradnorm run`: someone else's program, unchanged, after `install()`."""
+"""`gradnorm run`: this process becomes the program, so its signals and exit status are its own."""
 
-import atexit
-import builtins
+import argparse
 import os
-import runpy
+import shutil
+import signal
 import sys
-from collections import Counter
-from importlib.machinery import SourceFileLoader
-from pkgutil import get_importer
-from types import ModuleType
+import time
+from contextlib import suppress
+from pathlib import Path
 
-from ..installation import install
-from . import startup
+from ..startup import environment, sitecustomize
 
-_USAGE = "usage: gradnorm run (SCRIPT | -m MODULE) [ARGUMENT ...]"
-_RANK_VARIABLES = "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"
+ABOUT = "start a script, a module or any command, with gradnorm in each Python process under it"
+_USAGE = "gradnorm run [--guard] [--dir DIR] [--adamw] (SCRIPT | -m MODULE | COMMAND) ..."
 
 
-def _summarize(calls: Counter[str], process: int) -> None:
-    # The process group may be gone by now, but the launcher's variables are not.
-    rank = next(filter(None, map(os.environ.get, _RANK_VARIABLES)), "0")
-    if rank == "0" and os.getpid() == process:  # a forked worker inherits this function
-        each = ", ".join(f"{name} {count}" for name, count in calls.items())
-        line = f"{calls.total()} call{'s' * (calls.total() != 1)} reached gradnorm in this process"
-        print(f"{line} ({each})" if each else line, file=sys.stderr)
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("gradnorm run", _USAGE, ABOUT, allow_abbrev=False)
+    about = "skip steps with NaN or inf on all ranks, restore the buffers, and record the run"
+    parser.add_argument("--guard", action="store_true", help=about)
+    about = f"the folder for the guard's record; by default {environment.DEFAULT_FOLDER}"
+    parser.add_argument("--dir", help=about)
+    about = "run torch.optim.AdamW on gradnorm's kernel"
+    parser.add_argument("--adamw", action="store_true", help=about)
+    return parser
 
 
-def _reach_other_ranks(program: str) -> None:
-    """See startup/sitecustomize.py."""
-    folders = [os.path.dirname(startup.__file__), os.environ.get("PYTHONPATH")]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-    os.environ.update(GRADNORM_RUN_PROGRAM=program, GRADNORM_RUN_PREFIX=sys.prefix)
+def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Return our options and the program's words, which no parser may touch."""
+    at = 0
+    while at < len(arguments) and arguments[at].startswith("-") and arguments[at][:2] != "-m":
+        if arguments[at] == "--":
+            return arguments[:at], arguments[at + 1 :]
+        at += 1 + (arguments[at] == "--dir")
+    return arguments[:at], arguments[at:]
 
 
-def _start(target: str, is_module: bool) -> None:
-    """Run the program in a `__main__` of its own, which outlives it for pickle and for atexit."""
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main)["__builtins__"] = builtins
-    path = os.path.abspath(target)
-    is_archive = not is_module and get_importer(path) is not None  # a folder or a zip file
-    if not getattr(sys.flags, "safe_path", False):
-        del sys.path[0]  # the folder of the gradnorm command, or the working directory
-        sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(path)))
-        if is_archive:
-            del sys.path[0]
-    # This private function is the one that the interpreter itself calls in these two cases.
-    if is_module:
-        runpy._run_module_as_main(target)  # type: ignore[attr-defined]
-    elif is_archive:
-        sys.path.insert(0, path)
-        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
-    else:
-        loader = SourceFileLoader("__main__", path)
-        vars(main).update(__file__=path, __loader__=loader, __cached__=None)
-        exec(loader.source_to_code(loader.get_data(path), path), vars(main))
+def _python() -> list[str]:
+    """Return this interpreter with its options, as in `python -u -m gradnorm run`."""
+    before = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
+    return [sys.executable, *(before[:-1] if before[-1:] == ["-m"] else before)]
 
 
-def run(arguments: list[str], about: str) -> int:
-    """The program's exceptions and its `sys.exit` pass through, and so set the exit status."""
-    if arguments[:1] in (["-h"], ["--help"]):
-        print(f"{_USAGE}\n\n{about}")
-        return 0
-    is_module = bool(arguments) and arguments[0].startswith("-m")
-    if is_module and arguments[0] != "-m":  # python takes -mMODULE too
-        arguments = ["-m", arguments[0][2:], *arguments[1:]]
-    target, *rest = arguments[is_module or arguments[:1] == ["--"] :] or [""]
-    if not target or (arguments[0].startswith("-") and arguments[0] not in ("-m", "--")):
-        print(f"{_USAGE}\nOptions for Python go first: python -u -m gradnorm run", file=sys.stderr)
-        return 2
-    if not is_module and not os.path.exists(target):
-        print(f"gradnorm run: there is no file {target!r}", file=sys.stderr)
-        return 2
-    sys.argv = ["-m" if is_module else target, *rest]
-    _reach_other_ranks(target if is_module else os.path.realpath(target))
-    atexit.register(_summarize, install(), os.getpid())
-    _start(target, is_module)
-    return 0
+def _command(target: str) -> str | None:
+    """Return the program to start, unless the target is for Python itself."""
+    is_package = os.path.isdir(target) and os.path.exists(os.path.join(target, "__main__.py"))
+    if target.startswith("-m") or target.endswith((".py", ".pyc", ".pyz", ".zip")) or is_package:
+        return None
+    if os.path.isfile(target):
+        with open(target, "rb") as file:
+            line = file.readline(256)
+        is_other = line.startswith(b"\x7fELF") or (line[:2] == b"#!" and b"python" not in line)
+        if not (is_other or target.endswith(".sh")):
+            return None
+        return os.path.abspath(target)
+    # The commands of this environment are found also if it was not activated.
+    return shutil.which(target) or shutil.which(target, path=os.path.dirname(sys.executable))
+
+
+def _has_ended(process: int) -> bool:
+    try:
+        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except OSError:
+        return True
+
+
+def _print_summaries_after(process: int, folder: str) -> None:
+    """A shell script, or a program that is killed, prints none. So a stray process waits for it."""
+    if child := os.fork():
+        with suppress(ChildProcessError):  # if SIGCHLD is ignored
+            os.waitpid(child, 0)
+        return
+    try:
+        if not os.fork():
+            os.setsid()
+            os.closerange(0, 2)
+            os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+            while os.path.isdir(folder) and not _has_ended(process):
+                time.sleep(0.05)
+            sitecustomize.print_summaries()
+    finally:
+        os._exit(0)
+
+
+def run(arguments: list[str]) -> int:
+    """Returns only if the program cannot be started."""
+    parser, (own, program) = _parser(), _split(arguments)
+    options, unknown = parser.parse_known_args(own)
+    if unknown:
+        parser.error(f"{unknown[0]} is not an option of ours. One for Python goes after `python`")
+    if not program or program == ["-m"]:
+        parser.error("name a script, a module or a command")
+    if options.dir is not None and not options.guard:
+        parser.error("--dir needs --guard")
+    folder = (options.dir or environment.DEFAULT_FOLDER) if options.guard else None
+    if folder and (reason := environment.why_not_folder(folder)):
+        parser.error(f"cannot record the run: {reason}")
+    path = _command(target := program[0])
+    if not (path or target.startswith("-m") or os.path.exists(target)):
+        parser.error(f"there is no file or command {target!r}")
+    if not path and (sys.flags.ignore_environment or sys.flags.no_site):
+        parser.error("Python's -I, -E and -S keep gradnorm out of the program; leave them out")
+
+    chosen = {name for name in ("guard", "adamw") if getattr(options, name)}
+    environment.reach_new_processes(chosen, folder)
+    summaries = environment.collect_summaries()
+    _print_summaries_after(os.getpid(), summaries)
+    for number in signal.SIGPIPE, signal.SIGXFSZ:  # which Python ignores, and a program inherits
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execv(path or sys.executable, program if path else [*_python(), *program])
+    except OSError as error:
+        os.rmdir(summaries)
+        print(f"gradnorm run: cannot start {target!r}: {error.strerror}", file=sys.stderr)
+    return 126  # as a shell does

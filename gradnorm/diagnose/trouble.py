@@ -114,9 +114,18 @@ def _stands_out(logs: Tensor, past: Past, long_run: Tensor, peak: Tensor, is_ear
         others = (known * ~has_dipped).amax(1)
         is_burst = (known * has_dipped).amax(1) > others + math.log(1.5)
         rose &= ~is_burst[:, None] | (size > _BURST)
-    # A layer whose output explodes drowns out those after it, and their gradients vanish.
+    return rose.any(1)
+
+
+def _have_vanished(logs: Tensor, past: Past) -> Tensor:
+    """For each step but the first. A layer whose output explodes drowns out those after it.
+
+    That lasts. In a single step, a batch of short samples does the same to attention's gradients.
+    """
+    excess = logs - past.usual
     fell = excess[:, -1:].clamp(max=0) - excess > (_SPIKE.changes * past.change).clamp(min=_FALL)
-    return rose.any(1) | (fell.sum(1) > (_SHARE_FALLEN * excess.isfinite().sum(1)).clamp(min=2))
+    are_many = fell.sum(1) > (_SHARE_FALLEN * excess.isfinite().sum(1)).clamp(min=2)
+    return are_many[1:] & are_many[:-1]
 
 
 def _has_settled(logs: Tensor, past: Past) -> bool:
@@ -145,6 +154,9 @@ def troubled_steps(logs: Tensor, refused: Tensor, first_step: int) -> Tensor:
             long_run = median(torch.stack(usuals[:: 1 + len(usuals) // 16]))
             is_early = first_step + start < _EARLY_STEPS
             troubled[start:end] |= _stands_out(logs[start:end], past, long_run, peak, is_early)
+            has_vanished = _have_vanished(logs[start - 1 : end], past)
+            troubled[start:end] |= has_vanished
+            troubled[start - 1 : end - 1] |= has_vanished
         if new := (start + (~troubled[start:end]).nonzero()[:, 0]).tolist():
             sound += new
             peak = (peak - _FORGETTING * len(new)).fmax(logs[new].nan_to_num(-math.inf).amax(0))

@@ -18,6 +18,7 @@ from ..backends.base import Action, Write
 from ..distributed.failures import RanksFailed
 from ..distributed.topology import Group
 from ..pipeline import Pipeline, gather_one
+from ..stages import reads
 from ..stages.apply import apply
 from ..stages.gather import Gathered, gather
 from ..stages.join import unpack_total
@@ -98,6 +99,7 @@ def clip_norm(
 ) -> Tensor:
     """Measure the gradients, and clip them unless `max_norm` is inf."""
     may_be_short = group is None and counted is None and dtype is None and not error_if_nonfinite
+    may_be_short = may_be_short and not reads.are_kept
     are_numbers = type(max_norm) in _NUMBERS and type(norm_type) in _NUMBERS
     if may_be_short and are_numbers and type(given) in _LISTS and max_norm >= 0 and norm_type > 0:
         limit: arguments.Number = float(max_norm)  # these arguments need no other check
@@ -130,7 +132,10 @@ def clip_norm(
                 return norm
         write, tensors = not _is_unbounded(limit), pipeline.tensors()
         gathered = _gather(pipeline, tensors, write=write)
-        measured = pipeline.measure(gathered)
+        seen = reads.Clip.of(tensors, gathered) if pipeline.p > 0 else None
+        measured = pipeline.measure(gathered, keeps_chunks=bool(seen))
+        if seen:
+            seen.read(measured, pipeline.p)
     except RanksFailed:
         raise
     except Exception as error:
@@ -162,7 +167,18 @@ def clip_norm(
         )
     if write:
         apply(gathered, Write(Action.CLIP, value=total, limit=limit))
+    if seen:
+        seen.end(*[total, limit] * write)
     return gathered.shards.replicated(result) if gathered.shards else result
+
+
+def _write(tensors: Sequence[Any], gathered: Gathered, write: Write) -> None:
+    """Under the guard, the gradients are read before a write that could hide a NaN's origin."""
+    if seen := reads.Clip.of(tensors, gathered):
+        seen.read()
+    apply(gathered, write)
+    if seen:
+        seen.end(write.value, write.limit)
 
 
 def clip_with_norm(
@@ -179,9 +195,9 @@ def clip_with_norm(
         raise ValueError(f"total_norm must not be negative, but is {norm}")
     items = arguments.listed(given, "parameters")
     pipeline = Pipeline(items=items, of_parameters=of_parameters, backend=backend)
-    gathered = _gather(pipeline, pipeline.tensors(), write=True)
+    gathered = _gather(pipeline, tensors := pipeline.tensors(), write=True)
     if not _is_unbounded(limit):
-        apply(gathered, Write(Action.CLIP, value=norm, limit=limit))
+        _write(tensors, gathered, Write(Action.CLIP, value=norm, limit=limit))
 
 
 def clip_value(
@@ -190,11 +206,11 @@ def clip_value(
     limit = arguments.threshold(clip_value, "clip_value")
     items = arguments.listed(given, "parameters")
     pipeline = Pipeline(items=items, of_parameters=of_parameters, backend=backend)
-    gathered = _gather(pipeline, pipeline.tensors(), write=True)
+    gathered = _gather(pipeline, tensors := pipeline.tensors(), write=True)
     for slot in gathered.fallback:
         if gathered.tensors[slot].is_complex():
             raise TypeError(f"item {slot} is complex and has no order; clip it by norm instead")
     if gathered.shards and gathered.shards.partial:
         raise ValueError("a Partial gradient cannot be clamped in parts; redistribute it first")
     if not _is_unbounded(limit):
-        apply(gathered, Write(Action.CLAMP, limit=limit))
+        _write(tensors, gathered, Write(Action.CLAMP, limit=limit))

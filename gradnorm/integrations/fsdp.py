@@ -8,9 +8,11 @@ from torch import Tensor
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from ..backends import kernels_for, torch_ops
-from ..distributed.flat_shards import shards_and_whole
+from ..distributed.flat_shards import original_parameters, shards_and_whole
 from ..dropin import eager
 from ..dropin.paths import PLAIN
+from ..stages import reads
+from ..stages.gather import gather
 from ..tensors import move
 from ..torch_private import Missing, find, require_members
 from ..tracing import is_traced
@@ -30,6 +32,7 @@ def clip_grad_norm_(self: Any, max_norm: float, norm_type: float = 2.0) -> Tenso
     shards, whole = shards_and_whole(self)
     integration.count("clip_grad_norm_")
     group, p = self.process_group, float(norm_type)
+    seen = _read_parts(shards, p) if reads.are_kept else None
     if not whole or p == math.inf:
         norm = eager.clip_norm(shards + whole, max_norm=float(max_norm), norm_type=p, group=group)
     else:
@@ -39,7 +42,18 @@ def clip_grad_norm_(self: Any, max_norm: float, norm_type: float = 2.0) -> Tenso
         norm = torch_ops.combine(torch.stack([joined, own]).double(), p)
         eager.clip_with_norm(shards + whole, max_norm=float(max_norm), total_norm=norm)
         norm = norm.to(torch.result_type(joined, own))
+    if seen:
+        seen.end(norm)
     return norm.cpu() if self.cpu_offload.offload_params else norm
+
+
+def _read_parts(shards: list[Tensor], p: float) -> reads.Clip | None:
+    """The guard names the parameters inside a flat one, which takes a read of its own."""
+    flats = [each for each in shards if hasattr(each, "_shard_param_infos")]
+    parts = [part.grad for flat in flats for part in original_parameters("", flat, {}).values()]
+    if seen := reads.Clip.of(parts, gather(parts, None)) if flats else None:
+        seen.read(p=p)
+    return seen
 
 
 def _is_served(model: Any, max_norm: float, norm_type: float) -> bool:

@@ -204,6 +204,15 @@ class Buffers:
                 if known.shape == each.earlier.shape:
                     each.earlier.copy_(known)
 
+    def start_from(self, other: "Buffers") -> None:
+        """Take the earlier values from one that has seen this step's forward passes begin."""
+        theirs = {(id(each.module), each.key): each for each in other.saved}
+        for each in self.saved:
+            if (old := theirs.get((id(each.module), each.key))) and old.layout == each.layout:
+                each.earlier.copy_(old.earlier)
+                each.is_written |= old.is_written
+                each.is_replaced, each.attributes = old.is_replaced, old.attributes
+
     def _after_load(self, module: nn.Module) -> None:
         """Loaded values stay, also where the next forward pass cannot be seen to begin."""
         self._save(self._changed(self._of_module.get(id(module), ())), is_loaded=True)

@@ -19,6 +19,8 @@ from .owners import Numbered, Owners, is_stage, source_of_generator
 class Stepped:
     """The parameters that a trainer's optimizer holds, under their names in the model."""
 
+    stage: Any = None  # the pipeline stage that runs the model, if the trainer knows of one
+
     def __init__(self, model: nn.Module, optimizer: Optimizer, *, wrapper: nn.Module) -> None:
         self.model, self.optimizer, self.wrapper = model, optimizer, wrapper
 
@@ -56,7 +58,7 @@ class Source:
     """
 
     def __init__(self, model: Any) -> None:
-        self.stage = model if is_stage(model) else None
+        self.stage = model if is_stage(model) else model.stage if type(model) is Stepped else None
         model = model.submod if is_stage(model) else model
         model = model if (module := source_of_generator(model)) is None else module
         self.model = model if hasattr(model, "named_parameters") else None

@@ -213,12 +213,15 @@ class AdamW(ClippingOptimizer):
             with torch.enable_grad():
                 loss = closure()
         pending = vars(self).pop("pending_clip", None)  # Lightning clips inside the closure
-        clip = self._clip_from(pending)
         checked = (pending and pending.planned) or self.plan_step(pending and pending.slot_of)
+        self._take_step(checked, pending)
+        return loss
+
+    def _take_step(self, checked: _Checked, pending: PendingClip | None = None) -> None:
+        clip = self._clip_from(pending)
         routes, has_copies = self._prepared(checked)
         update(routes, clip, checked.routes.operands.gradients, has_copies=has_copies)
         _C.bump_versions(checked.written)
-        return loss
 
     def _clip_from(self, pending: PendingClip | None) -> Clip:
         """Return what a Clipper and a GradScaler ask of this step."""

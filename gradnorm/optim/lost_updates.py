@@ -27,7 +27,7 @@ def _remedy(optimizer: Optimizer, group: Mapping[str, Any]) -> str | None:
         return "pass kahan_sum=True"
     # The module of `step` decides, and not the class: a subclass with a step of its own may keep
     # masters or round in its own way.
-    module = getattr(getattr(type(optimizer), "step", None), "__module__", "")
+    module = getattr(getattr(optimizer.__class__, "step", None), "__module__", "")
     return _USE_OURS if f"{module}.".startswith(_ROUND_TO_NEAREST) else None
 
 

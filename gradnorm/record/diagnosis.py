@@ -47,8 +47,10 @@ class Diagnosis:
         calls: the steps so far, which the Recorder counts.
         due: the count at which `after_step` next has anything to do, unless a step is skipped.
         is_adapted: whether a trainer's adapter numbers each step, and warns of its skip.
+        are_skips_taken: False under a guard that only watches.
     """
 
+    are_skips_taken = True
     calls = due = _began_at = 0  # `flush` reads them also if the construction fails
 
     def __init__(self, stepper: Stepper) -> None:
@@ -108,6 +110,7 @@ class Diagnosis:
 
         def build(counters: Tensor, rows: Tensor, *rest: Tensor) -> History:
             history = ring.with_rows(rows).read(int(counters[_STEPS]), self._settings.norm_type)
+            history.skipped.logical_and_(history.skipped.new_tensor(self.are_skips_taken))
             history = add_samples(replace(history, backward_order=order), *rest[len(notes) :])
             return add_notes(history, *rest[: len(notes)])
 
@@ -221,11 +224,15 @@ class Diagnosis:
                 return path
         return None
 
+    @property
+    def log_path(self) -> Path | None:
+        return self._writer.path if self._writer else None
+
     def in_brief(self, finding: Finding, more: str = "") -> str:
         """Return a finding's first sentence, then `more`, and where to find the rest."""
-        where, path = "clipper.explain() says more", self._writer and self._writer.path
-        if path and not self.journal.rank:
-            where = f"`gradnorm report {shlex.quote(str(path.parent))}` says more"
+        where = "clipper.explain() says more"
+        if folder := self._settings.history_dir:
+            where = f"`gradnorm report {shlex.quote(str(folder))}` says more"
         return f"{finding.summary.partition('. ')[0].rstrip('.')}.{more}\n{where}."
 
     def last_words(self, reason: str) -> str:

@@ -202,8 +202,9 @@ class Journal:
         if plan.pairing:
             rate = plan.folded and plan.folded.routes.operands.groups.rates()  # in one C++ pass
             rate = rate or _rates_of(plan.pairing.optimizers)
-            if plan.scaling and plan.loss_scale is None:
-                self._add(_SCALE, plan.scaling.whole_scale)
+            scaling = plan.scaling or plan.call.guarded
+            if scaling and plan.loss_scale is None and scaling.whole_scale is not None:
+                self._add(_SCALE, scaling.whole_scale)
         if self.has_captured_step:
             if isinstance(rate, Tensor):
                 self._add(_RATE, rate.nan_to_num(0).max(), counted_in=_HAS_RATE)

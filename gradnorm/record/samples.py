@@ -57,6 +57,7 @@ class Samples:
         self.awaits_update = False  # whether the latest sample's step has yet to be measured
         self.still_share: Tensor | None = None
         self._pairing: Pairing | None = None  # of the latest sample
+        self._eps = 0.0  # Adam's, then
 
     def before_step(self, plan: Plan) -> bool:
         """Take the samples that are due. Returns whether `after_read` has anything to do."""
@@ -88,6 +89,9 @@ class Samples:
         self.still_share = sample.still.nanmean()
         self._weights.append(sample)
         self._pairing, self.awaits_update = plan.pairing, True
+        groups = [g for each in optimizers for g in each.param_groups if "betas" in g]
+        eps = [g["eps"] for g in groups if type(g.get("eps")) in (float, int)]
+        self._eps = float(min(eps, default=0))
 
     def after_read(self, plan: Plan, chunks: ChunkNorms) -> Tensor | None:
         """Measure the experts. Across ranks, returns this rank's part of the all-reduce's tail."""
@@ -147,8 +151,7 @@ class Samples:
         sizes = dict(zip(own, self._movement.sizes(len(weights[-1].norms)))) if weights else {}
         pairing = self._pairing
         unheld = {own[slot] for slot in pairing.unstepped if slot < len(own)} if pairing else set()
-        groups = [g for each in pairing.optimizers for g in each.param_groups] if pairing else []
-        eps = [g["eps"] for g in groups if "betas" in g and type(g.get("eps")) in (float, int)]
+        eps = self._eps
 
         def complete(history: History, *copies: Tensor) -> History:
             first, count = int(history.steps[0]) if len(history.steps) else 0, len(history.steps)
@@ -181,7 +184,7 @@ class Samples:
                 weight_norm=totals,
                 sizes=history.norms.new_tensor([sizes.get(name, 0) for name in history.names]),
                 unheld=history.skipped.new_tensor([name in unheld for name in history.names]),
-                eps=float(min(eps, default=0)),
+                eps=eps,
                 slice_names=names,
                 slice_rows=history.steps.new_tensor([row for row, _ in taken]),
                 slice_norms=history.norms.new_tensor(

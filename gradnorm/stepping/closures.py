@@ -19,8 +19,31 @@ from .step import Stepper
 from .wrappers import unwrap
 
 
-class _Skipped(Exception):
+class Skipped(Exception):
     """Raised inside the closure, to leave the optimizer's step halfway."""
+
+
+class Undo:
+    """A copy of an optimizer's weights and state, from before its step."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.parameters, self._masters = stepped_parameters([optimizer]), masters_held_by(optimizer)
+        follow_model(self._masters)  # or a skip would undo a write to `.data`
+        self.weights = [parameter.detach().clone() for parameter in self.parameters]
+        states = {id(x.state): x.state for x in unwrap(optimizer).layers if hasattr(x, "state")}
+        self._states = [
+            (state, {key: copy.deepcopy(value) for key, value in state.items()})
+            for state in states.values()
+        ]
+
+    def restore(self) -> None:
+        with torch.no_grad():
+            for parameter, weight in zip(self.parameters, self.weights):
+                parameter.copy_(weight)
+        reconcile(self._masters)
+        for state, before in self._states:
+            state.clear()
+            state.update(before)
 
 
 def calls_closure_first(optimizer: Optimizer) -> bool:
@@ -71,13 +94,8 @@ def _step_or_undo(
     optimizer: Optimizer, closure: Callable[[], Any], clip: Callable[[], Details]
 ) -> Details:
     """Step, and clip after each call of the closure. A skip puts weights and state back."""
-    parameters = stepped_parameters([optimizer])
-    follow_model(masters := masters_held_by(optimizer))  # or a skip would undo a write to `.data`
-    weights = [parameter.detach().clone() for parameter in parameters]
-    states = {
-        id(x.state): x.state for x in unwrap(optimizer).layers if hasattr(x, "state")
-    }.values()
-    saved = [{key: copy.deepcopy(value) for key, value in state.items()} for state in states]
+    undo = Undo(optimizer)
+    parameters, weights = undo.parameters, undo.weights
     steps: list[Details] = []
     versions = list(map(version_of, parameters))
     moved: list[list[int]] = []  # the weights' fingerprints, if they moved before the first call
@@ -89,7 +107,7 @@ def _step_or_undo(
             loss = closure()
         steps[:] = [clip()]
         if steps[0].view("skipped"):
-            raise _Skipped
+            raise Skipped
         return loss
 
     try:
@@ -107,13 +125,7 @@ def _step_or_undo(
                 "no closure"
             )
     except BaseException as error:
-        with torch.no_grad():
-            for parameter, weight in zip(parameters, weights):
-                parameter.copy_(weight)
-        reconcile(masters)
-        for state, before in zip(states, saved):
-            state.clear()
-            state.update(before)
-        if not isinstance(error, _Skipped):
+        undo.restore()
+        if not isinstance(error, Skipped):
             raise
     return steps[0]

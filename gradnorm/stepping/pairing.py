@@ -207,7 +207,7 @@ class Pairings:
     """The pairings of the optimizers that a Clipper has met lately."""
 
     def __init__(self, model: FollowedModel) -> None:
-        self._model, self._warnings = model, OnceEach()
+        self._model, self.warnings = model, OnceEach()
         self._known: list[Pairing] = []
 
     def of(self, optimizer: Any) -> Pairing:
@@ -224,13 +224,13 @@ class Pairings:
                 self._known.remove(pairing)
                 break
         if any([model.source.follow(each) for each in optimizers]):
-            self._warnings.warn(
+            self.warnings.warn(
                 "max_norm",
                 'the optimizer has a parameter group with a "max_norm", which this Clipper does '
                 "not read. Construct it from optimizer.param_groups, or use PerGroup",
             )
         model.follow(force=True)
         current = [each for each in self._known if each.parameters is model.parameters]
-        self._known = [Pairing(optimizers, model.parameters, self._warnings), *current]
+        self._known = [Pairing(optimizers, model.parameters, self.warnings), *current]
         del self._known[_MOST_PAIRINGS:]
         return self._known[0]

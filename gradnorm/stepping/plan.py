@@ -6,9 +6,10 @@ Every refusal is made here, before anything changes and before the ranks join.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .. import _C, arguments
 from ..arguments import Number
@@ -19,6 +20,7 @@ from ..pipeline import Pipeline, gather_one
 from ..policies import Policy
 from ..policies.base import Fixed
 from ..policies.tree import at_step, has_schedule, have_one_factor
+from ..stages import reads
 from ..stages.decide import Decider
 from ..stages.gather import Gathered, gather
 from ..stages.sharing import sharing_pairs
@@ -33,7 +35,7 @@ from .wrappers import is_fused, skips_on_device
 class Ending(Enum):
     """What a step does once it has decided."""
 
-    DECIDE = "nothing, since the caller scales copies of the gradients"
+    DECIDE = "nothing, since the caller scales copies of the gradients, or only skips"
     CLIP = "write the gradients"
     CLOSURE = "write the gradients, for an optimizer that is in the middle of its step"
     STEP = "write the gradients, and step the optimizers"
@@ -41,6 +43,15 @@ class Ending(Enum):
 
 
 DECIDE, CLIP, CLOSURE, STEP, HAND_OVER = Ending
+
+
+class Guarded(NamedTuple):
+    """What the guard adds to a call. The script's own scaler is not gradnorm's to change."""
+
+    whole_scale: Tensor | None  # the loss scale of backward
+    overflow: Tensor | None  # 0-d; not 0 if that scaler skips the step by itself
+    waits: bool  # whether the host is to read the all-reduce at once
+    may_skip: bool  # if not, the step is only recorded
 
 
 @dataclass(slots=True)
@@ -54,6 +65,7 @@ class Call:
     scaler: Any = None
     zero_grad: bool = False
     repeat: int = 0  # how often a closure has been called in this step before
+    guarded: Guarded | None = None
 
 
 @dataclass(slots=True)
@@ -81,7 +93,9 @@ class Plan:
 def plan_step(model: FollowedModel, state: RunState, pairings: Pairings, call: Call) -> Plan:
     """Check the call, and gather what it will read and write."""
     ending, pairing, scaling, folded = call.ending, None, None, None
-    if ending is CLIP or ending is DECIDE:
+    if call.guarded:
+        pairing, unscale, loss_scale = pairings.of(call.optimizer), True, call.loss_scale
+    elif ending is CLIP or ending is DECIDE:
         model.follow(force=not model.source.is_predictable)
         unscale = call.unscale is True or arguments.flag(call.unscale, "unscale")
         loss_scale = None if call.loss_scale is None else arguments.loss_scale(call.loss_scale)
@@ -105,7 +119,8 @@ def plan_step(model: FollowedModel, state: RunState, pairings: Pairings, call: C
         policy = at_step(given, state.steps)
 
     pipeline, short = pairing.pipeline if pairing else parameters.pipeline, None
-    if parameters.may_be_short and pipeline is parameters.pipeline:
+    has_been_read = call.guarded and reads.known  # by the script's own clip
+    if parameters.may_be_short and pipeline is parameters.pipeline and not has_been_read:
         # Gathering for a write may raise the versions, which the scaler's checks have yet to read.
         write = ending is not DECIDE and not scaling and not call.zero_grad
         short = gather_one(
@@ -113,7 +128,7 @@ def plan_step(model: FollowedModel, state: RunState, pairings: Pairings, call: C
         )
     gradients = short[1].tensors if short else parameters.gradients()
     others: Sequence[Any] = ()  # the optimizers' gradients that the Clipper was not given
-    if pairing:
+    if pairing and not call.guarded:
         others = pairing.check(gradients, scaled=loss_scale is not None)
         if scaling:
             scaling.refuse_unscaled(pairing, gradients)

@@ -1,7 +1,8 @@
 """The one function that every step of a Clipper goes through: plan, measure, decide, commit."""
 
 import math
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from ..distributed.failures import RanksDiffer, RanksFailed
 from ..model.followed import FollowedModel
 from ..policies.base import Fixed
 from ..policies.tree import thresholds_in
+from ..stages import reads
 from ..stages.apply import apply
 from ..stages.decide import Proposal
 from ..stages.gather import gather, place_on
@@ -63,6 +65,8 @@ class Observer(Protocol):
 class Stepper:
     """Takes a Clipper's steps. It holds the model, and what lasts from one step to the next."""
 
+    # All but the guard's, which stands aside for them.
+    of_users: ClassVar[WeakSet["Stepper"]] = WeakSet()
     observer: Observer
     must_raise = False  # whether the latest step has found NaN or inf under on_nonfinite="raise"
 
@@ -70,6 +74,7 @@ class Stepper:
         self.model, self.state, self.pairings = model, RunState(model.parameters), Pairings(model)
         self._has_seen_gradients, self._late_faults = False, LateFaults()  # both of all ranks
         self._committing: Plan | None = None  # set from a step's first change until it has ended
+        self.of_users.add(self)
 
     def step(self, call: Call) -> tuple[Details, Write]:
         """Take one step. Nothing changes before the commit, so until then an error costs nothing.
@@ -106,7 +111,9 @@ class Stepper:
     ) -> tuple[Input, Any]:
         """Read the gradients once, join the ranks, and say where the norms are."""
         pipeline, decider = plan.pipeline, plan.decider
-        overflows = plan.scaling.overflows if plan.scaling else ()
+        overflows, guarded = plan.scaling.overflows if plan.scaling else (), plan.call.guarded
+        if guarded and guarded.overflow is not None:
+            overflows = [guarded.overflow]
         if plan.short:  # plain tensors on one device, in one process
             kernels, table = plan.short
             norms = decider.own_norms
@@ -125,12 +132,15 @@ class Stepper:
         assert gathered
         terms = self._terms(plan) if gathered.topology.groups else None
         is_empty = gathered.missing == len(gathered.tensors)
-        if is_empty and not terms:
+        if is_empty and not (terms or guarded):
             warn_user(_NO_GRADIENTS)
         tallies = None
         if self.model.parameters.settings.statistics:
             pipeline.before_measure(gathered, terms)
             measured, tallies = measure_with_statistics(gathered, pipeline.p)
+        elif guarded and (earlier := reads.take(plan.gradients, gathered, pipeline.p)):
+            pipeline.before_measure(gathered, terms)
+            measured = earlier
         else:
             measured = pipeline.measure(gathered, terms, keeps_chunks=is_sampled)
         tail = self.observer.sample(plan, measured.chunks) if is_sampled else None
@@ -155,14 +165,14 @@ class Stepper:
         if tallies:
             tallies = join_tallies(gathered, tallies, self.model.parameters.names)
             details.tallies = tallies.unscaled(1.0 if plan.loss_scale is None else plan.loss_scale)
-        if is_empty and terms:
+        if is_empty and terms and not guarded:
             self._warn_unless_any_rank_has_gradients(joined)
         return found, held
 
     def _waits_anyway(self, call: Call) -> bool:
         """Whether the host reads this step's decision, and so can raise a rank's fault at once."""
         raises = self.model.parameters.settings.on_nonfinite == "raise"
-        return raises or call.ending not in (CLIP, STEP)
+        return call.guarded.waits if call.guarded else raises or call.ending not in (CLIP, STEP)
 
     def _terms(self, plan: Plan) -> Terms:
         """Return what all ranks must have alike in this step, for them to decide alike."""
@@ -198,8 +208,13 @@ class Stepper:
         self.state.steps += 1
         if plan.has_schedule and plan.pairing:
             note_steps(plan.pairing.optimizers, self.state.steps)
-        if model.is_watched and ending is not CLOSURE:  # whose step goes on
-            model.end_step(details.view("skipped"))
+        guarded = plan.call.guarded
+        # A closure's step goes on.
+        if model.is_watched and ending is not CLOSURE and (not guarded or guarded.may_skip):
+            undoes = details.view("skipped")
+            if guarded and guarded.overflow is not None:  # an overflow is part of a sound run
+                undoes = undoes & (move(guarded.overflow, undoes.device) == 0)
+            model.end_step(undoes)
         raises = model.parameters.settings.on_nonfinite == "raise"
         self.must_raise = raises and bool(details.view("found_nonfinite"))
         if self.must_raise:
@@ -243,7 +258,7 @@ class Stepper:
         self.observer.discard(others_went_on=bool(has_joined or is_late))
         if is_late and isinstance(error, Exception):
             return self._skip_as_the_others_do(call, buffer)  # type: ignore[arg-type]
-        if not plan:
+        if not (plan or call.guarded):
             note_refused_step(call.scaler, call.optimizer)
         return None
 
@@ -282,7 +297,7 @@ class Stepper:
         They may have been scaled, in whole or in part, and an optimizer may have used them.
         """
         self.state.must_recount = True
-        if plan.call.ending is not DECIDE:
+        if plan.call.ending is not DECIDE and not plan.call.guarded:
             gradients = gather(unwrapped(plan.gradients), "auto", write=True)
             apply(gradients, Write(Action.SCALE, math.nan))
         if plan.scaling:

@@ -94,19 +94,19 @@ def _is_defined_in(function: Any, *packages: str) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _is_library_code(step: Any) -> bool:
+def is_library_code(step: Any) -> bool:
     """Whether a `step`, and every function that it wraps, is torch's or gradnorm's own."""
     inner = getattr(step, "__wrapped__", None)
-    return _is_defined_in(step, "torch.", "gradnorm.") and (not inner or _is_library_code(inner))
+    return _is_defined_in(step, "torch.", "gradnorm.") and (not inner or is_library_code(inner))
 
 
 def runs_users_code(optimizer: Any) -> bool:
     """Whether a wrapper, a subclass or a hook could look at the gradients during the step."""
-    if not (isinstance(optimizer, Optimizer) and _is_library_code(type(optimizer).step)):
+    if not (isinstance(optimizer, Optimizer) and is_library_code(type(optimizer).step)):
         return True
     # torch's schedulers put a function of their own around the step, which reads no gradient.
     own = vars(optimizer).get("step")
-    if own is not None and not (type(own) is FunctionType and _is_library_code(own)):
+    if own is not None and not (type(own) is FunctionType and is_library_code(own)):
         return True
     return any(not _is_defined_in(hook, "gradnorm.") for hook in step_hooks_of(optimizer))
 

@@ -35,6 +35,17 @@ def slow_rise(factor, start):
     return norms
 
 
+def vanishing(steps):
+    norms = steady()
+    norms[200 : 200 + steps, 10:20] *= 1e-3
+    return norms
+
+
+def test_gradients_that_vanish_for_one_batch_are_no_trouble():
+    assert latest_in(history_of(vanishing(steps=1), LATE)) is None
+    assert latest_in(history_of(vanishing(steps=2), LATE)).last_step == LATE + 201
+
+
 NEVER = trouble.Bar(math.inf, math.inf, math.inf)
 
 
@@ -47,7 +58,7 @@ NEVER = trouble.Bar(math.inf, math.inf, math.inf)
         ("_LONE_SPIKES", 2, small(spike(80, 5, noise=0.3))),
         ("_SLOW_RISES", 0, slow_rise(60, 0.2)),
         ("_SLOW_RISES", 1, slow_rise(600, 0.002)),
-        ("_FALL", None, spike(1e-3, slice(10, 20))),
+        ("_FALL", None, vanishing(steps=2)),
     ],
 )
 def test_each_bar_is_needed(rule, at, norms, monkeypatch):

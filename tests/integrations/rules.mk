@@ -1,15 +1,32 @@
 # The trainers that are too large for `make test`.
-.PHONY: test-trainers test-large-trainers test-trainers-on-gpusim test-old-trainers test-megatron
+.PHONY: test-trainers test-large-trainers test-trainers-on-gpusim test-old-trainers test-programs
+.PHONY: test-megatron
 
 TRAINER_TESTS := $(IN_VENV) OMP_NUM_THREADS=1 pytest -q -rs -m ''
 # Trainers pin or build much that their clipping does not need, so they come without it.
 INSTALL_INTO := $(IN_VENV) DS_BUILD_OPS=0 pip install -q --upgrade --no-deps --no-build-isolation --target
 OLD_DEEPSPEEDS := 0.16.9 0.18.9 0.19.9
 
-test-trainers: test-large-trainers test-trainers-on-gpusim test-old-trainers
+test-trainers: test-large-trainers test-trainers-on-gpusim test-old-trainers test-programs
+
+# Whole programs under `gradnorm run --guard`. Each gets an environment on top of the project's.
+PROGRAM_trl := trl==1.21.0
+PROGRAM_ultralytics := ultralytics==8.4.190
+PROGRAM_ms-swift := ms-swift==4.6.0
+test-programs: $(foreach each,trl ultralytics ms-swift,build/programs/$(each)/installed) $(VENV)/built
+	$(TRAINER_TESTS) tests/guard/test_programs.py
+
+SITE := -c 'import site; print(site.getsitepackages()[0])'
+build/programs/%/installed: $(VENV)/tools
+	$(VENV)/bin/python -m venv $(@D)
+	echo "import site; site.addsitedir('$$($(VENV)/bin/python $(SITE))')" \
+		> "$$($(@D)/bin/python $(SITE))/project.pth"
+	$(@D)/bin/pip install -q $(PROGRAM_$*) "torch==$$($(VENV)/bin/pip show torch | sed -n 's/^Version: //p')"
+	touch $@
 
 test-large-trainers: build/trainers/installed $(VENV)/deepspeed $(VENV)/built
-	PYTHONPATH="$(CURDIR)/build/trainers:$$PYTHONPATH" $(TRAINER_TESTS) -m 'not gpu' tests/integrations
+	PYTHONPATH="$(CURDIR)/build/trainers:$$PYTHONPATH" $(TRAINER_TESTS) -m 'not gpu' \
+		tests/integrations tests/guard/test_guard_trainers.py
 
 # Their CUDA code, on the simulated GPU. With a real one, run the same pytest command without it.
 test-trainers-on-gpusim: build/trainers/installed $(VENV)/deepspeed $(VENV)/built

@@ -1,0 +1,1 @@
+"""`gradnorm run` puts this folder on the PYTHONPATH, so that Python starts with its one module."""

@@ -1,0 +1,484 @@
+"""The guard in one process. A run with a bad batch must end as one that never had that batch."""
+
+import copy
+import gc
+import math
+import pickle
+import weakref
+from functools import partial
+
+import pytest
+import torch
+from guarding import Spoiler, assert_same_bits, batch, installed, network, values_of
+from syncs import count_syncs, no_sync
+from torch import nn, optim
+from torch.nn import utils
+
+import gradnorm
+from gradnorm.backends.native import CpuKernels
+from gradnorm.stages import reads
+
+
+class Own(optim.Optimizer):
+    """Needs every gradient, and changes the weights and its count even without one."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.01, "count": 0})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        loss = closure and closure()
+        for group in self.param_groups:
+            group["count"] += 1
+            for p in group["params"]:
+                p.mul_(0.99).sub_(p.grad.sign() * group["lr"] / group["count"] + 0 * p.grad)
+        return loss
+
+
+class Subclass(optim.AdamW):
+    def step(self, closure=None):
+        for p in self.param_groups[0]["params"]:
+            p.data -= 0.01 * p.grad
+        return super().step(closure)
+
+
+class Wrapper:
+    def __init__(self, params):
+        self.inner = optim.AdamW(params)
+        self.step, self.state = self.inner.step, self.inner.state
+        self.param_groups = self.inner.param_groups
+
+
+OPTIMIZERS = {
+    "AdamW": optim.AdamW,
+    "fused": partial(optim.AdamW, fused=True),
+    "SGD": partial(optim.SGD, lr=0.1, momentum=0.9),
+    "fused SGD": partial(optim.SGD, lr=0.1, momentum=0.9, fused=True),
+    "gradnorm's": gradnorm.optim.AdamW,
+    "own": Own,
+    "subclass": Subclass,
+    "wrapper": Wrapper,
+}
+
+
+def by_norm(model):
+    utils.clip_grad_norm_(model.parameters(), 0.1)
+
+
+def in_two_calls(model):
+    norm = utils.get_total_norm([p.grad for p in model.parameters()][::-1])
+    utils.clip_grads_with_norm_(model.parameters(), 0.1, norm)
+
+
+def by_value(model):
+    utils.clip_grad_value_(model.parameters(), 0.01)
+
+
+CLIPS = {
+    "none": lambda model: None,
+    "norm": by_norm,
+    "inf-norm": lambda model: utils.clip_grad_norm_(model.parameters(), 0.1, "inf"),
+    "two calls": in_two_calls,
+    "value": by_value,
+    "value, then norm": lambda model: (by_value(model), by_norm(model)),
+    "each alone": lambda model: [utils.clip_grad_norm_(p, 0.1) for p in model.parameters()],
+    "a part": lambda model: by_norm(model[0]),
+}
+
+
+def train(make, clip=by_norm, *, bad=(), left_out=(), factor=None, device="cpu", steps=6):
+    """A bad step has a NaN batch or, given a factor, that factor in the middle of backward."""
+    model = network(device)
+    optimizer = make(model.parameters())
+    for step in (step for step in range(steps) if step not in left_out):
+        model.zero_grad()
+        model[2].factor = factor if factor and step in bad else 1
+        for half in batch(step, device, is_bad=step in bad and not factor).split(2):
+            model(half).square().mean().backward()
+        clip(model)
+        optimizer.step()
+    return values_of(model, optimizer)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("bad", [(), (0, 3)], ids=["sound", "bad"])
+def test_any_optimizer_ends_as_if_the_bad_batches_had_not_been(name, bad):
+    with installed(guard=False):
+        expected = train(OPTIMIZERS[name], left_out=bad)
+    with installed() as run:
+        assert_same_bits(train(OPTIMIZERS[name], bad=bad), expected)
+    assert f"guarded 6 steps and skipped {len(bad)}." in run.summary
+    assert [(each.kind, each.step) for each in run.findings] == [("nan", step) for step in bad]
+    assert len(run.warnings) == bool(bad)
+
+
+@pytest.mark.parametrize("name", CLIPS)
+@pytest.mark.parametrize("factor", [math.nan, math.inf])
+def test_what_a_clip_has_spread_or_hidden_is_named_where_it_began(name, factor, device):
+    own = partial(train, optim.AdamW, CLIPS[name], device=device, steps=4)
+    with installed(guard=False):
+        expected = own(left_out=[2])
+    with installed() as run:
+        assert_same_bits(own(bad=[2], factor=factor), expected)
+    (found,) = run.findings
+    assert found.step == 2 and found.suspects[0] in ("1.weight", "1.bias")
+    assert "reached 4 of 6 gradients" in found.summary and found.summary in run.summary
+
+
+@pytest.mark.parametrize("name", CLIPS)
+def test_the_gradients_are_read_once_and_recorded_as_they_were_before_the_clip(name, monkeypatch):
+    model, read, measure = network(), [], CpuKernels.measure
+
+    def spy(self, table, *arguments):
+        read.extend(start for start, _ in table.spans())
+        return measure(self, table, *arguments)
+
+    monkeypatch.setattr(CpuKernels, "measure", spy)
+    with installed() as run:
+        optimizer = optim.SGD(model.parameters())
+        model(batch(0)).square().mean().backward()
+        p = math.inf if name == "inf-norm" else 2
+        norms = torch.stack([each.grad.double().norm(p) for each in model.parameters()])
+        CLIPS[name](model), optimizer.step()
+        counts = [read.count(each.grad.data_ptr()) for each in model.parameters()]
+    assert counts == [2 if name == "value, then norm" else 1] * 6  # that norm is of other values
+    history = run.runs[0].history
+    assert history.names == [name for name, _ in model.named_parameters()]
+    torch.testing.assert_close(history.norms[0], norms.float())
+    assert history.total_norm.item() == pytest.approx(norms.norm(p).item(), 1e-6)
+
+
+@pytest.mark.parametrize("change", ["in place", "replaced", "a number", "a tensor"])
+def test_a_nan_that_comes_after_the_clips_read_is_seen(change):
+    model = network()
+    with installed():
+        optimizer, before = optim.SGD(model.parameters()), values_of(model)
+        model(batch(0)).square().mean().backward()
+        by_norm(model)
+        if change == "in place":
+            model[4].bias.grad.mul_(math.nan)
+        elif change == "replaced":
+            model[4].bias.grad = model[4].bias.grad * math.nan
+        else:
+            norm = math.nan if change == "a number" else torch.tensor(math.nan)
+            utils.clip_grads_with_norm_(model.parameters(), 1.0, norm)
+        optimizer.step()
+    assert_same_bits(values_of(model), before)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_step_that_the_script_has_dropped_does_not_count_against_the_next(set_to_none):
+    model = nn.Linear(8, 8)
+    with installed() as run:
+        optimizer = optim.SGD(model.parameters())
+        for step in range(4):
+            optimizer.zero_grad(set_to_none)
+            assert not (set_to_none and reads.known)  # and so no gradient is kept alive
+            model(batch(step, is_bad=step == 1)).sum().backward()
+            if utils.clip_grad_norm_(model.parameters(), 1).isfinite():
+                optimizer.step()
+    assert "guarded 3 steps and skipped 0." in run.summary
+
+
+def test_an_optimizer_and_a_scheduler_from_before_the_install_are_guarded_and_let_go():
+    model = network()
+    optimizer = optim.Adagrad(model.parameters())
+    scheduler, before = optim.lr_scheduler.StepLR(optimizer, 1, 0.5), values_of(model)
+    with installed() as run:
+        model(batch(0, is_bad=True)).sum().backward()
+        optimizer.step(), scheduler.step()
+    assert_same_bits(values_of(model), before)
+    assert optimizer.param_groups[0]["lr"] == 0.005 and len(run.warnings) == 1
+    optimizer.step()
+    assert model[0].weight.isnan().all()
+
+
+@pytest.mark.parametrize("clip", [CLIPS["none"], by_norm])
+def test_optimizers_of_one_backward_pass_skip_together(clip):
+    def make(parameters):
+        first, *rest = parameters
+        both = optim.Muon([first]), optim.AdamW(rest)
+        holder = Wrapper.__new__(Wrapper)
+        holder.step, holder.param_groups = lambda: [each.step() for each in both[::-1]], []
+        return holder
+
+    def spoil_the_last_to_step(model):
+        model[0].weight.grad *= math.nan if model[2].factor != 1 else 1
+        clip(model)
+
+    with installed(guard=False):
+        expected = train(make, clip, left_out=[0, 3])
+    with installed() as run:
+        assert_same_bits(train(make, spoil_the_last_to_step, bad=[0, 3], factor=2), expected)
+    assert "guarded 6 steps and skipped 2." in run.summary and len(run.runs) == 1
+
+
+@pytest.mark.parametrize("detaches", [True, False])
+def test_the_halves_of_a_gan_are_judged_apart(detaches):
+    def gan(bad=None, left_out=None):
+        maker, critic = network(), nn.Linear(8, 1)
+        makers, critics = optim.Adam(maker.parameters()), optim.Adam(critic.parameters())
+        for step in range(5):
+            if step != left_out:
+                critics.zero_grad()
+                with torch.set_grad_enabled(not detaches):
+                    fake = maker.eval()(batch(step))
+                (critic(fake).mean() - critic(batch(9, is_bad=step == bad)).mean()).backward()
+                critics.step()
+            makers.zero_grad()
+            critic(maker.train()(batch(step))).mean().neg().backward()
+            makers.step()
+        return values_of(nn.ModuleList([maker, critic]), makers, critics)
+
+    expected = gan(left_out=2)
+    with installed() as run:
+        assert_same_bits(gan(bad=2), expected)
+    assert [(each.step, each.suspects) for each in run.findings] == [(2, ["weight"])]
+    assert "guarded 10 steps and skipped 1." in run.summary
+
+
+class Sharpness(optim.Optimizer):
+    """Climbs by the present gradients, calls the closure there, and steps from where it was."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+        self.base = optim.SGD(self.param_groups, 0.1)
+
+    @torch.no_grad()
+    def step(self, closure):
+        climbs = [(p, 0.05 * p.grad) for p in self.param_groups[0]["params"]]
+        for p, climb in climbs:
+            p.add_(climb)
+        loss = closure()
+        for p, climb in climbs:
+            p.sub_(climb)
+        self.base.step()
+        return loss
+
+
+@pytest.mark.parametrize("make", [optim.AdamW, Own, partial(optim.LBFGS, max_iter=3), Sharpness])
+def test_a_closure_is_guarded_and_its_loss_returned(make):
+    def with_closures(bad=(), left_out=()):
+        model, losses = network(), []
+        optimizer = make(model.parameters())
+        for step in (step for step in range(5) if step not in left_out):
+
+            def closure(step=step):
+                model.zero_grad()
+                with torch.enable_grad():
+                    (loss := model(batch(step, is_bad=step in bad)).square().mean()).backward()
+                by_norm(model)
+                return loss.detach()
+
+            if make is Sharpness:
+                closure()
+            losses.append(optimizer.step(closure=closure) if step % 2 else optimizer.step(closure))
+        return values_of(model, optimizer), [each for each in losses if each.isfinite()]
+
+    with installed(guard=False):
+        expected = with_closures(left_out=[0, 3])
+    with installed() as run:
+        assert_same_bits(with_closures(bad=[0, 3]), expected)
+    assert [each.step for each in run.findings] == [0, 3] and "guarded 5 steps" in run.summary
+
+
+def scaled(make, *, unscales, device="cpu", bad=()):
+    """The first scales overflow, which is part of a sound run."""
+    model = network(device)
+    scaler = torch.amp.GradScaler(model[0].weight.device.type, 2.0**127, backoff_factor=2.0**-60)
+    optimizer = make(model.parameters())
+    for step in range(6):
+        model.zero_grad()
+        scaler.scale(1e3 * model(batch(step, device, is_bad=step in bad)).square().sum()).backward()
+        if unscales:
+            scaler.unscale_(optimizer), by_norm(model)
+        scaler.step(optimizer), scaler.update()
+    return [*values_of(model, optimizer), torch.tensor(scaler.get_scale())]
+
+
+@pytest.mark.parametrize("name", ["AdamW", "fused"])
+@pytest.mark.parametrize("unscales", [True, False])
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_loss_scalers_own_skips_stay_its_own(name, unscales, place):
+    own = partial(scaled, OPTIMIZERS[name], unscales=unscales, device=place)
+    with installed(guard=False):
+        expected = own()
+    with installed() as run:
+        assert_same_bits(own(), expected)
+    assert "guarded 6 steps and skipped 0. The loss scaler skipped 1." in run.summary
+    assert not (run.findings or run.warnings)
+    assert run.runs[0].lines.loss_scale.tolist() == [2.0**127] + [2.0**67] * 5
+    with installed():  # a scaler does not protect the running statistics
+        assert all(each.isfinite().all() for each in own(bad=[3]))
+
+
+@pytest.mark.parametrize("call", ["step", "clip_", "before_step"])
+def test_it_stands_aside_for_a_clipper(call):
+    model = network()
+    with installed() as run:
+        optimizer, clipper = optim.AdamW(model.parameters()), gradnorm.Clipper(model)
+        for step in range(3):
+            model(batch(step)).sum().backward()
+            clipper.clip_() if call == "clip_" else getattr(clipper, call)(optimizer)
+            if call != "step":
+                optimizer.step()
+        model(batch(3, is_bad=True)).sum().backward()
+        optimizer.step()  # the Clipper has not seen this one
+    assert "guarded 1 step and skipped 1." in run.summary
+    assert all(each.isfinite().all() for each in values_of(model))
+
+
+def test_a_run_that_only_skips_stops_with_the_finding():
+    with installed(), pytest.raises(RuntimeError, match=r"(?s)At step 2, NaN entered.*101 steps"):
+        train(optim.AdamW, bad=range(2, 200), factor=math.nan, steps=200)
+
+
+def test_a_resumed_run_counts_on_and_a_step_that_creates_the_state_is_none():
+    model = network()
+    optimizer = optim.AdamW(model.parameters())
+    for step in range(3):
+        model(batch(step)).sum().backward(), optimizer.step()
+    model.zero_grad()
+    with installed() as run:
+        resumed = optim.AdamW(model.parameters(), 0.0)
+        for p in model.parameters():
+            p.grad = torch.zeros_like(p)
+        resumed.step()  # as torch.distributed.checkpoint does
+        resumed.load_state_dict(optimizer.state_dict())
+        model(batch(3, is_bad=True)).sum().backward(), resumed.step()
+    assert [(each.step, each.suspects[0][0]) for each in run.findings] == [(3, "4")]
+
+
+def test_several_modules_a_frozen_backbone_and_a_loose_parameter():
+    class Head(nn.Linear):
+        def loss(self, x):
+            return self(x).sum()
+
+    backbone, body, head = network().requires_grad_(False), network(), Head(8, 1)
+    everything, scale = nn.ModuleList([backbone, body, head]), nn.Parameter(torch.ones(()))
+    with installed() as run:
+        optimizer = optim.SGD([*body.parameters(), *head.parameters(), scale])
+        for step in range(3):
+            before = values_of(everything)
+            (scale * head.loss(body(backbone(batch(step, is_bad=step != 1))))).backward()
+            optimizer.step(), optimizer.zero_grad()
+            if step != 1:
+                assert_same_bits(values_of(everything), before)
+    names = run.runs[0].history.names
+    assert (names[0], *names[-3:]) == ("Sequential.0.weight", "Head.weight", "Head.bias", "8")
+
+
+def test_it_keeps_no_model_alive_and_leaves_nothing_in_a_pickle():
+    with installed() as run:
+        model = network()
+        optimizer = optim.AdamW(model.parameters())
+        for step in range(3):
+            model(batch(step)).sum().backward(), by_norm(model), optimizer.step()
+        assert b"gradnorm." not in pickle.dumps([model, optimizer, vars(optimizer)])
+        assert copy.deepcopy(optimizer).state_dict()["state"][0]["step"] == 3
+        alive = weakref.ref(model[0].weight.untyped_storage())
+        gc.disable()
+        try:
+            del model, optimizer
+            assert alive() is None
+        finally:
+            gc.enable()
+    assert "guarded 3 steps" in run.summary
+
+
+def test_an_optimizer_inside_backward_is_left_alone_and_named(capsys):
+    model = nn.Linear(8, 1)
+    with installed() as run:
+        for p in model.parameters():
+            own = optim.SGD([p])
+            p.register_post_accumulate_grad_hook(lambda _, own=own: own.step())
+        model(batch(0)).sum().backward()
+    assert "guarded no optimizer step" in run.summary and "inside backward" in run.summary
+    assert "leaves alone SGD" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("what", ["module", "function", "whole step"])
+def test_under_torch_compile_the_same_graphs_run_and_a_bad_step_is_undone(what):
+    def compiled(bad=(), left_out=()):
+        torch.compiler.reset()
+        model, graphs = network(), []
+        optimizer = optim.AdamW(model.parameters())
+        jit = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+        forward = jit(model if what == "module" else lambda x: model(x), fullgraph=True)
+        update = lambda: (by_norm(model), optimizer.step())  # noqa: E731
+        update = jit(update) if what == "whole step" else update
+        for step in (step for step in range(4) if step not in left_out):
+            model.zero_grad()
+            forward(batch(step, is_bad=step in bad)).square().mean().backward()
+            update()
+        return values_of(model, optimizer), len(graphs)
+
+    with installed(guard=False):
+        expected, graphs = compiled(left_out=[0, 2])
+    with installed() as run:
+        found, count = compiled(bad=[0, 2])
+    assert_same_bits(found, expected)
+    assert count == graphs and run.runs[0].history.names[0] == "0.weight"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["AdamW", "fused", "fused SGD", "gradnorm's", "own"])
+def test_on_a_gpu_bad_batches_leave_no_trace(gpu, name):
+    with installed(guard=False):
+        expected = train(OPTIMIZERS[name], left_out=[0, 3], device=gpu)
+    with installed() as run:
+        assert_same_bits(train(OPTIMIZERS[name], bad=[0, 3], device=gpu), expected)
+    assert "skipped 2." in run.summary and [each.step for each in run.findings] == [0, 3]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("clip", ["none", "norm"])
+@pytest.mark.parametrize(
+    ("name", "adamw", "syncs"),
+    [("fused", False, 0), ("gradnorm's", False, 0), ("AdamW", True, 0), ("SGD", False, 1)],
+)
+def test_only_an_optimizer_that_cannot_skip_on_the_device_costs_a_sync(
+    gpu, clip, name, adamw, syncs
+):
+    model = nn.Sequential(nn.Linear(8, 8), Spoiler(), nn.Linear(8, 8)).to(gpu)
+    x = batch(0, gpu)
+    with installed(adamw=adamw) as run:
+        optimizer = OPTIMIZERS[name](model.parameters())
+        with count_syncs() if syncs else no_sync() as counted:
+            for step in range(40):
+                model.zero_grad()
+                model[1].factor = math.nan if step == 5 else 1
+                model(x).sum().backward(), CLIPS[clip](model), optimizer.step()
+    assert not syncs or counted.count == 40
+    assert all(each.isfinite().all() for each in values_of(model, optimizer))
+    assert "guarded 40 steps and skipped 1." in run.summary
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_captures_the_guarded_step(gpu):
+    model, x = nn.Linear(8, 8, device=gpu), batch(0, gpu)
+    with installed() as run:
+        optimizer = optim.AdamW(model.parameters(), fused=True, capturable=True)
+        model(x).sum().backward(), by_norm(model), optimizer.step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            by_norm(model), optimizer.step()
+        graph.replay()
+        before = values_of(model, optimizer)
+        model.bias.grad.fill_(math.nan), graph.replay()
+        assert_same_bits(values_of(model, optimizer), before)
+    assert "guarded 3 steps and skipped 1." in run.summary
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "text"),
+    [
+        ({"history_dir": "x"}, ValueError, "needs guard=True"),
+        ({"guard": True, "history_dir": 3}, TypeError, "folder's path"),
+        ({"guard": True, "history_dir": __file__}, ValueError, "is not a folder"),
+        ({"guard": "maybe"}, (TypeError, ValueError), "guard"),
+    ],
+)
+def test_bad_arguments_install_nothing(arguments, error, text):
+    with pytest.raises(error, match=text):
+        gradnorm.install(**arguments)
+    assert not gradnorm.integrations.patching.installed
