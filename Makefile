@@ -16,6 +16,10 @@ ON_GPU = $(shell $(VENV)/bin/python tests/gpusim/requirements.py && echo tests/g
 
 demo: $(VENV)/built-for-all-gpus
 	$(VENV)/bin/gradnorm
+	@printf '\nA script that meets one damaged sample:\n'
+	$(VENV)/bin/python examples/plain_script.py
+	@printf '\nThe same script under the guard:\n'
+	$(VENV)/bin/gradnorm run --guard --dir results/demo examples/plain_script.py
 
 quick: $(VENV)/tools $(VENV)/built
 	$(IN_VENV) OMP_NUM_THREADS=1 python $(PYTEST_IN_PARALLEL) --quick \

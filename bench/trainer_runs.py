@@ -87,6 +87,7 @@ def _by_reward(kind: str, settings: dict[str, Any]) -> Any:
 
     rows = [{"prompt": each[:16], "ending": each[16:]} for each in passages(6000)]
     own = settings | {"learning_rate": 2e-4, "num_generations": 4, "max_completion_length": 3}
+    own["beta"] = 0.0  # a reference model would be loaded from a path
     return _trl(kind, _pretrained(settings), rows, own, reward_funcs=reward)
 
 

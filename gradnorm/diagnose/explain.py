@@ -98,9 +98,11 @@ def _is_routine(history: History, cause: Cause) -> bool:
     before = norms[: cause.start][history.steps[: cause.start] >= _FIRST_STEPS]
     own = norms[cause.start : cause.last + 1]
     has_risen = own.max() > norms[: cause.start].nanmedian() if cause.start else False
-    return bool(
-        has_risen and (before > own.max() / 3).sum() >= _ROUTINE and "vanish" not in cause.text
-    )
+    # One step that the total hardly shows is worth telling once.
+    usual = history.total_norm[max(0, cause.start - USUAL_STEPS) : cause.start].nanmedian()
+    is_slight = len(own) == 1 and history.total_norm[cause.start] < 2 * usual
+    is_known = (before > own.max() / 3).sum() >= (1 if is_slight else _ROUTINE)
+    return bool(has_risen and is_known and "vanish" not in cause.text)
 
 
 def _spells(rows: list[int], nonfinite: Tensor) -> list[list[int]]:

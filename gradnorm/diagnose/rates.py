@@ -1,4 +1,4 @@
-"""Trouble from the learning rate: a jump that did damage, or a rate that was too high at once."""
+"""Trouble from the learning rate: a huge or harmful jump, or a rate that was too high at once."""
 
 import math
 
@@ -10,6 +10,7 @@ from .history import History
 from .trouble import FEWEST_STEPS, USUAL_STEPS
 
 _JUMP = 3  # times the highest rate in the history
+_LEAP = 15  # the same, and too much for any schedule: a warm-up at a tenth ends with less
 _DAMAGE_STEPS = 6
 _WEIGHTS_GROWTH = 3  # times, of the median parameter, between the first two measurements
 
@@ -21,7 +22,7 @@ def loss_bar(history: History, row: int) -> float:
     return float(usual + 3 * (before - usual).abs().nanmedian())
 
 
-def _jump_cause(history: History, row: int, what: str) -> Cause | None:
+def _jump_cause(history: History, row: int, what: str, *, is_leap: bool) -> Cause | None:
     after = slice(row + 1, row + 1 + _DAMAGE_STEPS)
     totals = history.total_norm.nan_to_num(math.inf)
     usual, bar = totals[max(0, row - USUAL_STEPS) : row].median(), loss_bar(history, row)
@@ -29,6 +30,8 @@ def _jump_cause(history: History, row: int, what: str) -> Cause | None:
         damage = f"the total norm rose from {usual:.3g} to {totals[after].max():.3g}"
     elif history.loss[after].mean() > bar:
         damage = f"the loss rose from {history.loss[row]:.3g} to {history.loss[after].max():.3g}"
+    elif is_leap and len(totals[after]) == _DAMAGE_STEPS:
+        return Cause("rate", row, row + _DAMAGE_STEPS, f"At step {int(history.steps[row])} {what}.")
     else:
         return None
     # It lasts until a few steps in a row are as good as those before.
@@ -59,7 +62,8 @@ def jumps(history: History, earlier: Tensor | None) -> list[Cause]:
         row, group = at + FEWEST_STEPS, int(factors[at].argmax())
         whose = f" of parameter group {group}" if rates.shape[1] > 1 else ""
         sizes = f"from {rates[row - 1, group]:.3g} to {rates[row, group]:.3g}"
-        causes.append(_jump_cause(history, row, f"the learning rate{whose} jumped {sizes}"))
+        what, is_leap = f"the learning rate{whose} jumped {sizes}", bool(factors[at].max() > _LEAP)
+        causes.append(_jump_cause(history, row, what, is_leap=is_leap))
     return [cause for cause in causes if cause]
 
 

@@ -167,18 +167,20 @@ def clip_norm(
         )
     if write:
         apply(gathered, Write(Action.CLIP, value=total, limit=limit))
-    if seen:
-        seen.end(*[total, limit] * write)
+    if seen and write:
+        seen.end(total, limit, pipeline.items if of_parameters else ())
+    elif seen:
+        seen.end()
     return gathered.shards.replicated(result) if gathered.shards else result
 
 
-def _write(tensors: Sequence[Any], gathered: Gathered, write: Write) -> None:
+def _write(pipeline: Pipeline, tensors: Sequence[Any], gathered: Gathered, write: Write) -> None:
     """Under the guard, the gradients are read before a write that could hide a NaN's origin."""
     if seen := reads.Clip.of(tensors, gathered):
         seen.read()
     apply(gathered, write)
     if seen:
-        seen.end(write.value, write.limit)
+        seen.end(write.value, write.limit, pipeline.items if pipeline.of_parameters else ())
 
 
 def clip_with_norm(
@@ -197,7 +199,7 @@ def clip_with_norm(
     pipeline = Pipeline(items=items, of_parameters=of_parameters, backend=backend)
     gathered = _gather(pipeline, tensors := pipeline.tensors(), write=True)
     if not _is_unbounded(limit):
-        _write(tensors, gathered, Write(Action.CLIP, value=norm, limit=limit))
+        _write(pipeline, tensors, gathered, Write(Action.CLIP, value=norm, limit=limit))
 
 
 def clip_value(
@@ -213,4 +215,4 @@ def clip_value(
     if gathered.shards and gathered.shards.partial:
         raise ValueError("a Partial gradient cannot be clamped in parts; redistribute it first")
     if not _is_unbounded(limit):
-        _write(tensors, gathered, Write(Action.CLAMP, limit=limit))
+        _write(pipeline, tensors, gathered, Write(Action.CLAMP, limit=limit))

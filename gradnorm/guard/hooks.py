@@ -136,3 +136,4 @@ def switch_off() -> None:
         Settings.guard.scout.stop()
     Settings.guard, Settings.adamw, reads.are_kept = None, False, False
     reads.known.clear()
+    reads.unused.clear()

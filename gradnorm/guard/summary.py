@@ -19,6 +19,7 @@ from ..clipper import Clipper
 from ..integrations.patching import all_calls
 from ..startup import sitecustomize as startup
 from ..tensors import is_capturing
+from .dropped import DroppedReads
 
 _SECONDS = 2  # between two notes for the outermost process, in case this one is killed
 
@@ -127,7 +128,7 @@ class Tally:
         self._clipper, self._summary, self._process = clipper, summary, os.getpid()
         self._first_step, self._figures = clipper._stepper.state.steps, Figures(is_guarding)
         self._overflows: Tensor | None = None
-        self._findings = 0
+        self._findings, self.dropped = 0, DroppedReads(clipper._diagnosis)
         summary.figures.append(self._figures)
         summary.tallies.add(self)
 
@@ -147,6 +148,7 @@ class Tally:
         figures.steps, figures.skips = state.steps - self._first_step, diagnosis.skips
         if waits and not is_capturing():
             with suppress(Exception):  # the device may have failed, or Python be shutting down
+                self.dropped.look(waits=True)
                 diagnosis.findings()
                 counters = state.read_counters()
                 figures.steps, figures.skips = counters.steps - self._first_step, counters.skips

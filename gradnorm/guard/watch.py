@@ -134,6 +134,10 @@ class Watch:
                 self._step_down(refusal)
                 continue
             self._is_first = False
+            if whole_scale is None:  # under a loss scale, a program drops overflows as a routine
+                dropped = self._tally.dropped
+                dropped.collect(stepper.model.parameters, details, stepper.state.steps - 1)
+                dropped.look(waits=False)
             self._tally.after_step(overflow)
             return details if self.may_skip else None
         return None

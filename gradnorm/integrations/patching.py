@@ -1,6 +1,5 @@
 """Puts a function in the place of a trainer's own, where the trainer has no extension point."""
 
-import inspect
 import logging
 import sys
 from collections import Counter
@@ -8,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
 from importlib import import_module
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar, cast
 
 from . import silence
@@ -74,7 +74,7 @@ class Integration:
 def _rebind(name: str, old: Any, new: Any, *, keep: str = "") -> None:
     for module_name, loaded in list(sys.modules.items()):
         if (
-            inspect.ismodule(loaded)
+            issubclass(type(loaded), ModuleType)  # a cffi library only claims to be one
             and module_name != keep
             and object.__getattribute__(loaded, "__dict__").get(name) is old
         ):

@@ -224,6 +224,13 @@ class Diagnosis:
                 return path
         return None
 
+    def add_fact(self, fact: Finding) -> None:
+        """Take one that the history does not show. It goes into the log with the next steps."""
+        self._unwritten.add(len(self.ledger.entries))
+        self.ledger.entries.append(fact)
+        self._log_time = -math.inf
+        self._warnings.warn(fact.kind, f"gradnorm: {self.in_brief(fact)}")
+
     @property
     def log_path(self) -> Path | None:
         return self._writer.path if self._writer else None

@@ -29,6 +29,7 @@ class _Read:
         self.norms: Any = measured.norms
         self.chunks, self.p, self.keys = measured.chunks, p, keys
         self.factors: deque[Tensor] = deque(maxlen=8)  # what the writes since were worked out from
+        self.is_used = False  # by a step
         self.on_free = weakref.ref(first.untyped_storage(), self._forget)
 
     def _forget(self, _: object) -> None:
@@ -39,6 +40,8 @@ class _Read:
 
 are_kept = False
 known: dict[Key, tuple[_Read, int, int]] = {}  # a gradient's read, its slot there, and its version
+# The latest clips that no step has followed up: the ids of their parameters, and the entries.
+unused: deque[tuple[list[int], list[Any]]] = deque(maxlen=8)
 
 
 def _keys_of(tensors: Sequence[Any]) -> list[Any]:
@@ -88,8 +91,10 @@ class Clip:
             for at in new:
                 self._entries[at] = read, at
 
-    def end(self, norm: Any = None, limit: Any = None) -> None:
+    def end(self, norm: Any = None, limit: Any = None, parameters: Sequence[Any] = ()) -> None:
         """The call has written what it will, by this total norm and this threshold."""
+        if parameters:
+            unused.append((list(map(id, parameters)), self._entries))
         for key, entry, gradient in zip(self._keys, self._entries, self._gradients):
             if entry:
                 known[key] = entry[0], entry[1], version_of(gradient)
@@ -115,6 +120,10 @@ def take(gradients: Sequence[Any], gathered: Gathered, p: float) -> Measured | N
         known.pop(key, None)
     if not (reads := list(dict.fromkeys(entry[0] for entry in entries if entry))):
         return None
+    for read in reads:
+        read.is_used = True
+    while unused and next(filter(None, unused[-1][1]), (reads[0],))[0].is_used:
+        unused.pop()
     if any(read.p != p for read in reads):
         entries = [entry if entry and entry[0].p == p else None for entry in entries]
 
@@ -132,6 +141,18 @@ def take(gradients: Sequence[Any], gathered: Gathered, p: float) -> Measured | N
         total = total.where(move(factor, device).reshape(()).isfinite() | total.isnan(), math.inf)
     chunks = [pair for each in (*reads, rest) if each for pair in each.chunks]
     return Measured(total, total, norms, ChunkNorms(chunks))
+
+
+def take_unused(parameters: set[int]) -> list[dict[int, Any]]:
+    """Forget the clips of any of these, and return by parameter what no step has used of each."""
+    clips = [*unused]
+    unused.clear()
+    unused.extend(clip for clip in clips if parameters.isdisjoint(clip[0]))
+    found = (
+        {key: x for key, x in zip(*clip) if x and key in parameters and not x[0].is_used}
+        for clip in clips
+    )
+    return list(filter(None, found))
 
 
 def order_of_first() -> float:

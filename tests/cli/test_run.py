@@ -25,7 +25,8 @@ class Mine: ...
 
 def describe():
     names = "__name__", "__file__", "__package__"
-    found = [sys.argv, sys.path, imported, sys.flags[:], *(getattr(__main__, name) for name in names)]
+    found = [sys.argv, sys.path, imported, sys.flags[:]]
+    found += [getattr(__main__, name) for name in names]
     found += [__spec__ and __spec__.name, pickle.loads(pickle.dumps(Mine)).__name__]
     found += [sitecustomize.MINE, hasattr(statistics, "MINE")]
     own = lambda name: name == "PYTHONPATH" or "GRADNORM" in name

@@ -46,6 +46,13 @@ def test_gradients_that_vanish_for_one_batch_are_no_trouble():
     assert latest_in(history_of(vanishing(steps=2), LATE)).last_step == LATE + 201
 
 
+@pytest.mark.parametrize(("columns", "count"), [(5, 1), (slice(None), 2)], ids=["slight", "large"])
+def test_a_spike_that_the_total_hardly_shows_is_told_once(columns, count):
+    norms = small(steady())
+    norms[[190, 200], columns] *= 50
+    assert len(findings(history_of(norms, LATE))) == count
+
+
 NEVER = trouble.Bar(math.inf, math.inf, math.inf)
 
 
@@ -82,7 +89,7 @@ def test_what_is_sound_only_in_a_new_model(case):
     norms = steady(steps=100)
     if case == "dip":  # q and k
         norms[:, 5:7] *= torch.logspace(0, -2, 20)[torch.arange(100).clamp(max=19), None]
-        norms[60, 5:7] = 0.5
+        norms[60:62, 5:7] = 0.5
     else:
         rate, steps = (1.25, 12) if case == "climb" else (1.08, 48)
         norms *= rate ** (torch.arange(100.0) - 50).clamp(0, steps)[:, None]
@@ -154,9 +161,11 @@ def test_a_spike_from_the_start_of_backward_blames_no_layer():
     assert kinds(spike(40, -1)) == [("spike", 200)] and kinds(spike(40, 5)) == [("layer", 200)]
 
 
-def test_a_jump_of_the_rate_counts_if_it_does_damage():
+def test_a_jump_of_the_rate_counts_if_it_is_huge_or_does_damage():
     rate, loss, norms = torch.full((300,), 1e-3), losses(), steady()
     rate[200:] = 0.1
+    assert kinds(norms, **noted(loss, rate=rate)) == [("rate", 200)]
+    rate[200:] = 0.01
     assert kinds(norms, **noted(loss, rate=rate)) == []
     loss[201:220] = 5
     assert kinds(norms, **noted(loss, rate=rate)) == [("rate", 200)]

@@ -166,18 +166,25 @@ def test_a_nan_that_comes_after_the_clips_read_is_seen(change):
     assert_same_bits(values_of(model), before)
 
 
-@pytest.mark.parametrize("set_to_none", [True, False])
-def test_a_step_that_the_script_has_dropped_does_not_count_against_the_next(set_to_none):
-    model = nn.Linear(8, 8)
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("how", ["no step", "no step, zeros", "a step without gradients"])
+def test_a_nan_that_the_script_drops_is_explained_and_costs_no_other_step(how, place):
+    model = network(place)
     with installed() as run:
         optimizer = optim.SGD(model.parameters())
         for step in range(4):
-            optimizer.zero_grad(set_to_none)
-            assert not (set_to_none and reads.known)  # and so no gradient is kept alive
-            model(batch(step, is_bad=step == 1)).sum().backward()
-            if utils.clip_grad_norm_(model.parameters(), 1).isfinite():
+            optimizer.zero_grad(set_to_none="zeros" not in how)
+            assert "zeros" in how or not reads.known  # and so no gradient is kept alive
+            model[2].factor = math.nan if step == 2 else 1
+            model(batch(step, place)).square().sum().backward()
+            is_finite = utils.clip_grad_norm_(model.parameters(), 1).isfinite()
+            if not is_finite and "without" in how:
+                optimizer.zero_grad()
+            if is_finite or "without" in how:
                 optimizer.step()
-    assert "guarded 3 steps and skipped 0." in run.summary
+    (found,) = run.findings
+    assert f"guarded {3 + ('without' in how)} steps and skipped 0.\n{found.summary}" in run.summary
+    assert found.summary.startswith("At step 2, NaN entered backward in '1', and reached 4 of 6")
 
 
 def test_an_optimizer_and_a_scheduler_from_before_the_install_are_guarded_and_let_go():

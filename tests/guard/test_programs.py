@@ -29,10 +29,10 @@ _TORCHRUN = "python -m torch.distributed.run --standalone --local-addr=127.0.0.1
 ALONE = " --ddp_backend gloo"
 # By name: the environment that has the program, its command, and its ranks.
 PROGRAMS = {
-    "TRL's SFT": ("trl", f"trl sft --dataset_name text {_TRL}".replace(ALONE, ""), 1),
+    "TRL's SFT": ("trl", f"trl sft --dataset_name passages {_TRL}".replace(ALONE, ""), 1),
     "TRL's SFT on 2 ranks": (
         "trl",
-        f"{_TORCHRUN} -m trl.scripts.sft --dataset_name text {_TRL}",
+        f"{_TORCHRUN} -m trl.scripts.sft --dataset_name passages {_TRL}",
         2,
     ),
     "TRL's GRPO": (
@@ -60,7 +60,7 @@ def write_inputs(folder):
     texts = trainer_runs.passages(64)
     turns = lambda text: [("user", text[:12]), ("assistant", text[12:])]  # noqa: E731
     rows = {
-        "text/train.jsonl": [{"text": each} for each in texts],
+        "passages/train.jsonl": [{"text": each} for each in texts],
         "prompts/train.jsonl": [{"prompt": each} for each in texts],
         "chat.jsonl": [{"messages": [dict(role=r, content=c) for r, c in turns(x)]} for x in texts],
     }
@@ -113,7 +113,8 @@ def check(folder, place, command, ranks):
     assert " and skipped 0.\n" in said and "gradnorm: " not in said, said[-4000:]
     said, poisoned = start(folder, place, command, "--guard", poison="3")
     assert poisoned == poisoned[:1] * ranks and poisoned[0]["is_finite"]
-    assert " and skipped 1.\nAt step 3, " in said, said[-4000:]
+    skips = int("swift" not in command)  # it drops such gradients by itself
+    assert f" and skipped {skips}.\nAt step 3, " in said, said[-4000:]
     return said
 
 
@@ -124,3 +125,44 @@ def test_a_sound_run_keeps_its_bits_and_a_poisoned_one_survives(name, tmp_path):
         pytest.skip("`make test-programs` installs it")
     write_inputs(tmp_path)
     check(tmp_path, place, command, ranks)
+
+
+LOOP = """
+import os, torch
+
+def train(wrap=lambda model: model):
+    torch.manual_seed(0)
+    model = wrap(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(6):
+        optimizer.zero_grad()
+        model(torch.ones(2)).square().sum().backward()
+        optimizer.step()
+"""
+UNDER_RAY = """
+import ray
+ray.init(num_cpus=1, include_dashboard=False, _node_ip_address="127.0.0.1")
+ray.get(ray.remote(train).remote())
+"""
+UNDER_DDP = """
+torch.distributed.init_process_group("gloo")
+train(torch.nn.parallel.DistributedDataParallel)
+torch.distributed.destroy_process_group()
+"""
+_LOOPBACK = "RAY_USAGE_STATS_ENABLED=0 RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0"
+
+
+@pytest.mark.parametrize(
+    ("place", "command", "ending", "world"),
+    [
+        ("build/programs/ray", f"env {_LOOPBACK} python job.py", UNDER_RAY, 1),
+        (".venv", "accelerate launch --cpu --num_processes 1 job.py", "train()", 1),
+        (".venv", "deepspeed --num_gpus 2 --master_addr 127.0.0.1 job.py", UNDER_DDP, 2),
+    ],
+    ids=["Ray", "accelerate", "deepspeed"],
+)
+def test_a_launchers_workers_are_reached(place, command, ending, world, tmp_path):
+    if not (ROOT / place).exists():
+        pytest.skip("`make test-programs` installs it")
+    (tmp_path / "job.py").write_text(f"{LOOP}\n{ending}")
+    check(tmp_path, ROOT / place, command, world)

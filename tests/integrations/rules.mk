@@ -13,7 +13,8 @@ test-trainers: test-large-trainers test-trainers-on-gpusim test-old-trainers tes
 PROGRAM_trl := trl==1.21.0
 PROGRAM_ultralytics := ultralytics==8.4.190
 PROGRAM_ms-swift := ms-swift==4.6.0
-test-programs: $(foreach each,trl ultralytics ms-swift,build/programs/$(each)/installed) $(VENV)/built
+PROGRAM_ray := ray==2.61.0
+test-programs: $(foreach each,trl ultralytics ms-swift ray,build/programs/$(each)/installed) $(VENV)/built
 	$(TRAINER_TESTS) tests/guard/test_programs.py
 
 SITE := -c 'import site; print(site.getsitepackages()[0])'

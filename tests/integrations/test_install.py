@@ -249,3 +249,14 @@ def test_silence_is_reported_once_with_its_cause(monkeypatch):
         (message,) = warnings_while_training(len)
     assert "nanotron clips with code of its own" in message
     assert not warnings_while_training(len)
+
+
+def test_an_object_that_only_claims_to_be_a_module_is_passed_over(monkeypatch):
+    class Library:  # as those of cffi, which `cryptography` puts into sys.modules
+        __slots__, __class__ = (), type(sys)
+
+    monkeypatch.setitem(sys.modules, "some.lib", Library())
+    monkeypatch.setitem(sys.modules, "some.user", user := type(sys)("some.user"))
+    user.clip = old = object()
+    gradnorm.integrations.patching._rebind("clip", old, len)
+    assert user.clip is len

@@ -22,6 +22,12 @@ def test_only_torchs_clip_dies_of_the_nan_batch(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_plain_script_breaks_and_survives_under_the_guard(tmp_path):
+    guard = "-m", "gradnorm", "run", "--guard", "--dir", tmp_path
+    plain, guarded = (run(*own, "examples/plain_script.py").split()[-1] for own in ((), guard))
+    assert plain == "nan" and float(guarded) < 0.1
+
+
 def test_the_torchrun_example_names_the_rank():
     output = run(*TORCHRUN, "examples/fsdp2.py")
     assert output.count("stepped") == 5 and "skipped, {'0.bias': [1]}" in output

@@ -26,7 +26,7 @@ def rank_and_world():
 def backward(*arguments, own=torch.autograd.backward, **keywords):
     global passes
     own(*arguments, **keywords)
-    passes += 1
+    passes += torch._C._current_graph_task_id() < 0  # a reentrant checkpoint's is part of one
 
 
 def spoiling(forward):
@@ -55,6 +55,7 @@ def note(optimizer, *_):
 
 
 torch.autograd.backward, nn.BatchNorm2d.forward = backward, batch_norm
-for kind in nn.Embedding, nn.Conv2d:
+for kind in nn.Embedding, nn.Conv2d, nn.Linear:
     kind.forward = spoiling(kind.forward)
 register_optimizer_step_post_hook(note)
+torch.manual_seed(0)  # for programs that set no seed
