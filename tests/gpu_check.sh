@@ -7,7 +7,7 @@
 set -uo pipefail
 out=$(realpath -m "$1")
 shift
-steps=${*:-kernels adamw tests sanitize bench}
+steps=${*:-kernels adamw tests sanitize bench guard}
 python=${PYTHON:-python3}
 total=${TOTAL_SECONDS:-570}
 cd "$(dirname "$0")/.." && mkdir -p "$out" || exit
@@ -87,6 +87,9 @@ fi
 wait
 
 if wanted bench; then step bench "$total" $python -m bench ${BENCH:---quick} --out "$out"; fi
+if wanted guard && [[ $capability ]] && $python -c 'import transformers' 2>/dev/null; then
+  step guard 120 $python -m bench.guard --seconds 5
+fi
 if wanted sweep; then step sweep 90 $python -m bench.sweep; fi
 cat "$out/summary.txt"
 ! grep -q FAILED "$out/summary.txt"

@@ -42,20 +42,22 @@ def _python() -> list[str]:
     return [sys.executable, *(before[:-1] if before[-1:] == ["-m"] else before)]
 
 
-def _command(target: str) -> str | None:
-    """Return the program to start, unless the target is for Python itself."""
+def _command(program: list[str]) -> tuple[str, list[str]] | None:
+    """Return the file to start and its arguments, unless the program is for Python itself."""
+    target = program[0]
     is_package = os.path.isdir(target) and os.path.exists(os.path.join(target, "__main__.py"))
     if target.startswith("-m") or target.endswith((".py", ".pyc", ".pyz", ".zip")) or is_package:
         return None
-    if os.path.isfile(target):
-        with open(target, "rb") as file:
-            line = file.readline(256)
-        is_other = line.startswith(b"\x7fELF") or (line[:2] == b"#!" and b"python" not in line)
-        if not (is_other or target.endswith(".sh")):
-            return None
-        return os.path.abspath(target)
-    # The commands of this environment are found also if it was not activated.
-    return shutil.which(target) or shutil.which(target, path=os.path.dirname(sys.executable))
+    if not os.path.isfile(target):
+        # The commands of this environment are found also if it was not activated.
+        path = shutil.which(target) or shutil.which(target, path=os.path.dirname(sys.executable))
+        return (path, program) if path else None
+    with open(target, "rb") as file:
+        start = file.readline(256)
+    is_for_python = b"python" in start and not os.access(target, os.X_OK)
+    if start.startswith((b"\x7fELF", b"#!")) and not is_for_python:
+        return os.path.abspath(target), program
+    return ("/bin/sh", ["sh", *program]) if target.endswith(".sh") else None
 
 
 def _has_ended(process: int) -> bool:
@@ -96,10 +98,10 @@ def run(arguments: list[str]) -> int:
     folder = (options.dir or environment.DEFAULT_FOLDER) if options.guard else None
     if folder and (reason := environment.why_not_folder(folder)):
         parser.error(f"cannot record the run: {reason}")
-    path = _command(target := program[0])
-    if not (path or target.startswith("-m") or os.path.exists(target)):
+    command, target = _command(program), program[0]
+    if not (command or target.startswith("-m") or os.path.exists(target)):
         parser.error(f"there is no file or command {target!r}")
-    if not path and (sys.flags.ignore_environment or sys.flags.no_site):
+    if not command and (sys.flags.ignore_environment or sys.flags.no_site):
         parser.error("Python's -I, -E and -S keep gradnorm out of the program; leave them out")
 
     chosen = {name for name in ("guard", "adamw") if getattr(options, name)}
@@ -109,7 +111,7 @@ def run(arguments: list[str]) -> int:
     for number in signal.SIGPIPE, signal.SIGXFSZ:  # which Python ignores, and a program inherits
         signal.signal(number, signal.SIG_DFL)
     try:
-        os.execv(path or sys.executable, program if path else [*_python(), *program])
+        os.execv(*command or (sys.executable, [*_python(), *program]))
     except OSError as error:
         os.rmdir(summaries)
         print(f"gradnorm run: cannot start {target!r}: {error.strerror}", file=sys.stderr)

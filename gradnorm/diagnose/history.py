@@ -120,8 +120,9 @@ class History:
 
     def describe(self, parameters: int) -> str:
         """Sum up a history that has steps."""
+        clipped = f"{int(((self.coefficient < 1) & ~self.skipped).sum())} clipped and "
+        clipped *= not self.max_norm.isinf().all()  # under the guard, the program does the clipping
         return (
             f"Steps {int(self.steps[0])} to {int(self.steps[-1])} of {parameters:,} "
-            f"parameters: {int(((self.coefficient < 1) & ~self.skipped).sum())} clipped and "
-            f"{int(self.skipped.sum())} skipped."
+            f"parameters: {clipped}{int(self.skipped.sum())} skipped."
         )

@@ -51,6 +51,14 @@ def _on_new_optimizer(original: Callable[[Any], None], optimizer: Optimizer) -> 
         Settings.guard.scout.expect(optimizer)
 
 
+def _on_new_group(
+    original: Callable[..., None], optimizer: Optimizer, *args: Any, **kw: Any
+) -> None:
+    original(optimizer, *args, **kw)
+    if Settings.guard:
+        Settings.guard.scout.expect(optimizer)
+
+
 def _step_with_scaler(
     original: Callable[..., Any], scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -118,6 +126,7 @@ def switch_on(*, folder: Path | None, adamw: bool) -> None:
     """Guard with a log in `folder` unless that is None. What is already on stays on."""
     if not _undo:
         _replace(Optimizer, torch_private.ON_NEW_OPTIMIZER, _on_new_optimizer)
+        _replace(Optimizer, "add_param_group", _on_new_group)
         _replace(GradScaler, "step", _step_with_scaler)
         for kind in _subclasses(Optimizer):
             _guard_class(kind)

@@ -1,5 +1,6 @@
 """Finds the model of an optimizer, which has no link to it, from the forward passes."""
 
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ from ..model.buffers import Buffers
 from ..model.forwards import Listener
 from ..model.owners import calling_module, calling_stage, weights_of
 from ..naming import spellings
+from ..tensors import stepped_parameters
 
 _PARALLEL = nn.parallel.DistributedDataParallel, nn.DataParallel
 
@@ -55,18 +57,13 @@ def _inside_wrappers(module: nn.Module) -> nn.Module:
     return [*_wrappers(module)][-1]
 
 
-def _is_frozen_with_statistics(module: nn.Module) -> bool:
-    """A frozen backbone that was left in training mode still updates its batch norms."""
-    has_them = any(m.training and getattr(m, "track_running_stats", 0) for m in module.modules())
-    return has_them and not any(p.requires_grad for p in module.parameters())
-
-
 class Scout(Listener):
     """Listens from an optimizer's construction until its model has a Clipper.
 
     Attributes:
         waiting: the optimizers whose model is not known yet, in the order of their construction.
         buffers: by outermost module, its buffers as they were before its first pass.
+        thread_of: each optimizer, and the thread that has constructed it.
         news: counts the modules that have been found.
     """
 
@@ -76,10 +73,14 @@ class Scout(Listener):
         self.news, self._on_pass = 0, on_pass
         self._roots: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
         self._running: Buffers | None = None
+        self.thread_of: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._settled: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # those that have a Clipper
         self.listen(True)  # for optimizers that were constructed before the guard was there
 
     def expect(self, optimizer: Optimizer) -> None:
         self.waiting[id(optimizer)] = optimizer
+        self.thread_of.setdefault(optimizer, threading.get_ident())
+        self._settled.clear()
         self.listen(True)
 
     def done_with(self, optimizer: Optimizer) -> None:
@@ -87,11 +88,18 @@ class Scout(Listener):
         if not self.waiting:
             self.stop()
 
+    def settle(self, roots: Sequence[nn.Module]) -> None:
+        """These need no more looking at, while others are waited for."""
+        if len(self.waiting) == 1:
+            self._settled.update(roots)
+
     def stop(self) -> None:
         self.buffers.clear()
         self.listen(False)
 
     def before_forward(self, module: nn.Module, *, is_eager: bool) -> bool:
+        if module in self._settled:
+            return is_eager  # so as not to hear of the modules inside it
         if not (module.training or torch.is_grad_enabled()):
             return False
         self._on_pass()
@@ -126,8 +134,16 @@ class Scout(Listener):
                 roots.append(root)
                 missing -= held
         inside = {id(each) for root in roots for each in root.modules()}
-        others = [each for each in self.buffers if id(each) not in inside]
-        return Roots(roots, [*filter(_is_frozen_with_statistics, others)])
+        alive = [each for each in self.thread_of if hasattr(each, "param_groups")]
+        stepped = {id(p) for p in weights_of(stepped_parameters(alive))}
+        # A frozen backbone, a teacher or a loss has no optimizer whose guard would restore it.
+        others = [
+            root
+            for root, buffers in self.buffers.items()
+            if buffers.all and root.training and id(root) not in inside
+            if stepped.isdisjoint(map(id, root.parameters()))
+        ]
+        return Roots(roots, others)
 
     def stage_of(self, roots: Roots) -> Any:
         """Return the pipeline stage that runs any of these, or None."""

@@ -1,6 +1,7 @@
 """The few lines that tell, at exit, what `gradnorm run` has done in this process."""
 
 import atexit
+import math
 import multiprocessing.util
 import os
 import shlex
@@ -22,6 +23,7 @@ from ..tensors import is_capturing
 from .dropped import DroppedReads
 
 _SECONDS = 2  # between two notes for the outermost process, in case this one is killed
+_FEW_STEPS = 16  # within which only a skip is a fact, so that judging can be spared
 
 
 @dataclass
@@ -32,7 +34,8 @@ class Figures:
     steps: int = 0
     skips: int = 0
     overflows: int = 0  # of the skips, those that a loss scaler had decided on
-    fact: tuple[int, str] | None = None  # the first, and its step
+    fact: str | None = None  # the first
+    time_of_fact: float = math.inf
     log: Path | None = None
 
 
@@ -48,7 +51,11 @@ class Summary:
     """
 
     def __init__(self) -> None:
-        self.is_guarding, self.adamw = False, Counter[str | None]()
+        self.is_guarding = False
+        self.clear()
+
+    def clear(self) -> None:
+        self.adamw = Counter[str | None]()
         self.figures: list[Figures] = []
         self.tallies: weakref.WeakSet[Tally] = weakref.WeakSet()
         self._notes: list[str] = []
@@ -112,10 +119,10 @@ class Summary:
         lines = [line if steps else startup.NOTHING_GUARDED, *self._notes]
         lines[0] += f" The loss scaler skipped {overflows:,}." * bool(overflows)
         logged = [each for each in self.figures if each.log]
-        if first := min((x for x in self.figures if x.fact), key=lambda x: x.fact, default=None):  # type: ignore[arg-type,return-value]
-            lines.append(first.fact[1])  # type: ignore[index]
+        first = min(self.figures, key=lambda each: each.time_of_fact, default=Figures(False))
+        lines += filter(None, [first.fact])
         if logged:
-            log: Path = (first if first and first.log else logged[-1]).log  # type: ignore[assignment]
+            log: Path = (first if first.fact and first.log else logged[-1]).log  # type: ignore[assignment]
             path = log.parent if len(logged) == 1 else log
             lines.append(f"`gradnorm report {shlex.quote(str(path))}` draws the run.")
         return lines
@@ -149,15 +156,19 @@ class Tally:
         if waits and not is_capturing():
             with suppress(Exception):  # the device may have failed, or Python be shutting down
                 self.dropped.look(waits=True)
-                diagnosis.findings()
-                counters = state.read_counters()
+                if (counters := state.read_counters()).skips or figures.steps > _FEW_STEPS:
+                    diagnosis.findings()
+                else:
+                    diagnosis.flush()
                 figures.steps, figures.skips = counters.steps - self._first_step, counters.skips
                 figures.overflows = 0 if overflows is None else int(overflows)
             self._process = 0
         elif overflows is not None and overflows.is_cpu:
             figures.overflows = int(overflows)
         facts = [x for x in diagnosis.ledger.entries if x.certain and x.step >= self._first_step]
-        figures.fact = min(((each.step, each.summary) for each in facts), default=None)
+        if facts:
+            figures.fact = min(facts, key=lambda each: each.step).summary
+            figures.time_of_fact = min(figures.time_of_fact, time.monotonic())
         figures.log = diagnosis.log_path
 
     def __del__(self) -> None:

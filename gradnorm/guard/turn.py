@@ -1,5 +1,6 @@
 """One call of an optimizer's step under the guard, or with gradnorm's kernel for AdamW."""
 
+import os
 import threading
 from collections.abc import Callable
 from functools import wraps
@@ -29,6 +30,9 @@ class Settings:
     guard: Guard | None = None
     adamw = False
     summary = Summary()
+
+
+os.register_at_fork(after_in_child=lambda: Settings.summary.clear())
 
 
 class _Thread(threading.local):

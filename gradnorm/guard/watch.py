@@ -16,6 +16,7 @@ from ..stepping.details import Details
 from ..stepping.plan import CLOSURE, DECIDE, Call, Guarded
 from ..stepping.step import GaveUp, Stepper
 from ..tensors import is_capturing, stepped_parameters
+from .absence import Absence
 from .layout import replicas_for
 from .scout import Scout
 from .summary import Summary, Tally
@@ -42,10 +43,11 @@ class Watch:
 
     Attributes:
         may_skip: whether its decisions hold on every rank.
-        has_model: whether any module is known to hold the parameters.
+        roots: the modules that are known to hold the parameters.
     """
 
     stepper: Stepper | None = None
+    _absence: Absence | None = None
 
     def __init__(
         self,
@@ -53,7 +55,7 @@ class Watch:
         scout: Scout,
         summary: Summary,
         *,
-        folder: Path,
+        folder: Path | None,
         first_step: int,
         earlier: Iterable[Buffers],
     ) -> None:
@@ -61,7 +63,7 @@ class Watch:
         self._name = " and ".join(type(each).__name__ for each in optimizers)
         self._roots = scout.roots_of(stepped_parameters(optimizers))
         self._stage, self._first_step = scout.stage_of(self._roots), first_step
-        self.has_model, self.may_skip = bool(self._roots.roots), True
+        self.roots, self.may_skip = self._roots.roots, True
         try:
             self._start(replicas_for(self._roots, optimizers, self._stage))
         except _REFUSALS as refusal:
@@ -87,6 +89,8 @@ class Watch:
         stepper.pairings.warnings.given |= {"lost updates", "max_norm"}
         stepper.state.count_from(self._first_step)
         self._tally = Tally(clipper, self._summary, is_guarding=self.may_skip)
+        ddps = stepper.model.parameters.local.holders.ddps
+        self._absence = Absence(stepper, ddps[0]) if ddps else None
         self.stepper, self._is_first = stepper, True
 
     def _step_down(self, refusal: Exception) -> None:
@@ -94,6 +98,7 @@ class Watch:
         if self.stepper:
             self._first_step = self.stepper.state.steps
         could_skip, self.may_skip, self.stepper = self.may_skip, False, None
+        self._absence = None
         if could_skip:
             try:
                 self._start(replicas=False)
@@ -134,6 +139,8 @@ class Watch:
                 self._step_down(refusal)
                 continue
             self._is_first = False
+            if self._absence:
+                self._absence.owes_all_reduce = False
             if whole_scale is None:  # under a loss scale, a program drops overflows as a routine
                 dropped = self._tally.dropped
                 dropped.collect(stepper.model.parameters, details, stepper.state.steps - 1)

@@ -28,12 +28,12 @@ compiled_modules: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 class WeakHook:
     """A module's hook that keeps nothing alive, and that does nothing in a copy of the module."""
 
-    def __init__(self, method: Callable[..., None]) -> None:
-        self._method = weakref.WeakMethod(method)
+    def __init__(self, method: Callable[..., None], *, with_output: bool = False) -> None:
+        self._method, self._with_output = weakref.WeakMethod(method), with_output
 
-    def __call__(self, module: nn.Module, *_: object) -> None:
+    def __call__(self, module: nn.Module, *rest: object) -> None:
         if not is_dynamo_compiling() and (method := self._method()):
-            method(module)
+            method(module, *rest[1:] * self._with_output)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A tuple's `__init__` ignores its arguments, so a pickled model needs no gradnorm."""

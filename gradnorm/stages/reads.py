@@ -30,6 +30,7 @@ class _Read:
         self.chunks, self.p, self.keys = measured.chunks, p, keys
         self.factors: deque[Tensor] = deque(maxlen=8)  # what the writes since were worked out from
         self.is_used = False  # by a step
+        self.has_write = False  # without one, the script may be about to mend a NaN through `.data`
         self.on_free = weakref.ref(first.untyped_storage(), self._forget)
 
     def _forget(self, _: object) -> None:
@@ -105,6 +106,7 @@ class Clip:
             factors.append(torch.where(limit >= 0, 0.0, math.nan))
         for read in {entry[0] for entry in self._entries if entry}:
             read.factors += factors
+            read.has_write |= limit is not None or norm is not None
 
 
 def take(gradients: Sequence[Any], gathered: Gathered, p: float) -> Measured | None:
@@ -115,7 +117,7 @@ def take(gradients: Sequence[Any], gathered: Gathered, p: float) -> Measured | N
     if not known or is_capturing() or (gathered.shards and gathered.shards.partial):
         return None
     keys, device = _keys_of(gathered.tensors), gathered.device
-    entries = _still_valid(keys, gradients)
+    entries = [x if x and x[0].has_write else None for x in _still_valid(keys, gradients)]
     for key in keys:
         known.pop(key, None)
     if not (reads := list(dict.fromkeys(entry[0] for entry in entries if entry))):

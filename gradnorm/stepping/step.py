@@ -68,6 +68,7 @@ class Stepper:
     # All but the guard's, which stands aside for them.
     of_users: ClassVar[WeakSet["Stepper"]] = WeakSet()
     observer: Observer
+    latest_terms: Terms | None = None  # of the all-reduce, across ranks
     must_raise = False  # whether the latest step has found NaN or inf under on_nonfinite="raise"
 
     def __init__(self, model: FollowedModel) -> None:
@@ -130,7 +131,7 @@ class Stepper:
 
         gathered = plan.gathered
         assert gathered
-        terms = self._terms(plan) if gathered.topology.groups else None
+        terms = self.latest_terms = self._terms(plan) if gathered.topology.groups else None
         is_empty = gathered.missing == len(gathered.tensors)
         if is_empty and not (terms or guarded):
             warn_user(_NO_GRADIENTS)

@@ -126,6 +126,31 @@ def test_a_command_keeps_its_signals_and_status(tmp_path):
     assert ours.stderr == "gradnorm guarded no optimizer step on this machine.\n"
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "mode"),
+    [
+        ("tool", "#!/usr/bin/env -S python -O\nprint(__debug__)", 0o700),
+        ("script", "#!/no/python\nprint(False)", 0o600),
+        ("job.sh", "echo False", 0o600),
+    ],
+)
+def test_a_file_is_started_by_what_it_is_written_for(tmp_path, name, text, mode):
+    (tmp_path / name).write_text(text), (tmp_path / name).chmod(mode)
+    assert start(tmp_path, COMMAND, "run", name, PATH=f"{COMMAND.parent}:/bin").stdout == "False\n"
+
+
+@slow
+def test_a_fork_tells_of_its_own_steps(tmp_path):
+    (tmp_path / "job.py").write_text(f"""{TRAIN}
+import multiprocessing
+train()
+(worker := multiprocessing.get_context("fork").Process(target=train, args=[None])).start()
+worker.join()
+""")
+    said = start(tmp_path, COMMAND, "run", "--guard", "job.py").stderr
+    assert [said.count(f"guarded 5 steps and skipped {count}.") for count in (0, 1)] == [1, 1]
+
+
 @pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["run", "--help"]], ids=" ".join)
 @pytest.mark.parametrize("command", [[COMMAND], GRADNORM[:3]], ids=["command", "module"])
 def test_the_command_answers_without_torch(tmp_path, command, arguments):

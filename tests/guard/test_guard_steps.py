@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import pickle
+import threading
 import weakref
 from functools import partial
 
@@ -489,3 +490,80 @@ def test_bad_arguments_install_nothing(arguments, error, text):
     with pytest.raises(error, match=text):
         gradnorm.install(**arguments)
     assert not gradnorm.integrations.patching.installed
+
+
+def is_finite(model):
+    return all(each.isfinite().all() for each in values_of(model))
+
+
+def test_a_nan_at_a_rate_of_0_reaches_no_loose_parameter():
+    weight = nn.Parameter(torch.ones(8))
+    with installed():
+        optimizer = optim.AdamW([weight], 0.0)
+        (weight * math.nan).sum().backward(), optimizer.step()
+    assert weight.tolist() == [1] * 8
+
+
+def test_a_script_that_mends_what_it_has_measured_is_left_to_it():
+    model = nn.Linear(8, 8)
+    with installed() as run:
+        optimizer = optim.SGD(model.parameters())
+        model(batch(0, is_bad=True)).sum().backward()
+        utils.get_total_norm([p.grad for p in model.parameters()])
+        model.weight.grad.data.nan_to_num_(), optimizer.step()
+    assert "skipped 0." in run.summary
+
+
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(8))
+
+    def forward(self, x):
+        self.centre = 0.9 * self.centre + 0.1 * x.detach().mean(0)
+        return (x - self.centre).square().mean()
+
+
+@pytest.mark.parametrize("late_head", ["in the optimizer", "added to it"])
+def test_a_loss_a_teacher_and_a_late_head_get_their_buffers_back(late_head):
+    model, teacher, head, loss = everything = nn.ModuleList(
+        [network(), network(), network()]
+    ).append(Centred())
+    with installed() as run:
+        first = [model, head] if late_head == "in the optimizer" else [model]
+        optimizer = optim.SGD(nn.ModuleList(first).parameters())
+        for step in range(6):
+            if step == 2 and len(first) == 1:
+                optimizer.add_param_group({"params": head.parameters()})
+            before, x = values_of(everything), batch(step, is_bad=step in (1, 2, 4))
+            with torch.no_grad():
+                target = teacher(x)
+            loss((head(model(x)) if step >= 2 else model(x)) - target).backward()
+            optimizer.step(), optimizer.zero_grad()
+            if step in (1, 2, 4):
+                assert_same_bits(values_of(everything), before)
+    assert "guarded 6 steps and skipped 3.\nAt step 1" in run.summary
+
+
+def test_new_optimizers_count_on_and_many_of_them_leave_few_logs():
+    model = network()
+    with installed() as run:
+        for step in range(40):
+            optimizer = optim.SGD(model.parameters())
+            model(batch(step, is_bad=step in (30, 35))).sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+    assert "guarded 40 steps and skipped 2.\nAt step 30," in run.summary
+    assert len(run.runs) == 16 and is_finite(model)
+
+
+def test_an_optimizer_of_another_thread_is_judged_apart():
+    models, optimizers = [nn.Linear(8, 8), nn.Linear(8, 8)], []
+
+    def begin(model, is_bad):
+        optimizers.append(optim.SGD(model.parameters()))
+        model(batch(0, is_bad=is_bad)).sum().backward()
+
+    with installed() as run:
+        (thread := threading.Thread(target=begin, args=(models[0], True))).start(), thread.join()
+        begin(models[1], False), optimizers[1].step()
+    assert "guarded 1 step and skipped 0." in run.summary
