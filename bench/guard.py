@@ -13,7 +13,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -89,14 +88,8 @@ def _table(title: str, names: list[str], task: Task, options: Any, **how: Any) -
 
 def _start_up() -> None:
     """Time Python's start in a process under `run`, and without its variables."""
-    names = "PYTHONPATH GRADNORM_RUN".split()
-    command = [
-        str(Path(sys.executable).with_name("gradnorm")),
-        "run",
-        "--guard",
-        "printenv",
-        *names,
-    ]
+    names, ours = ["PYTHONPATH", "GRADNORM_RUN"], [sys.executable, "-m", "gradnorm"]
+    command = [*ours, "run", "--guard", "printenv", *names]
     values = subprocess.run(command, capture_output=True, text=True).stdout.splitlines()
     times: dict[str, list[float]] = {"without": [], "under `run --guard`": []}
     for _ in range(40):
