@@ -26,7 +26,7 @@ from .timing import Call, Trial, race
 from .training import TASKS, Task
 
 PLAIN, GUARD, WRITTEN = "`run`", "`run --guard`", "a loop written for gradnorm"
-ADAMW, BOTH = "`run --adamw`", "`run --guard --adamw`"
+ADAMW, BOTH, LOGGED = "`run --adamw`", "`run --guard --adamw`", "that loop with `history_dir`"
 
 
 def _contender(
@@ -44,10 +44,12 @@ def _contender(
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     parts = [[each] for each in trained] if has_groups else [trained]
     groups = [{"params": each, "lr": 1e-6 * 0.99**at} for at, each in enumerate(parts)]
-    kind: Any = gradnorm.optim.AdamW if name == WRITTEN else torch.optim.AdamW
+    kind: Any = gradnorm.optim.AdamW if name in (WRITTEN, LOGGED) else torch.optim.AdamW
     with switched_on():
         optimizer = kind(groups, fused=True if name in (PLAIN, GUARD) else None)
-    clipper = gradnorm.Clipper(model, 1e-4) if name == WRITTEN else None
+    folder, clipper = guard.folder if name == LOGGED else None, None
+    if name in (WRITTEN, LOGGED):
+        clipper = gradnorm.Clipper(model, 1e-4, history_dir=folder)
 
     def step() -> None:
         model(**batch).loss.backward()
@@ -129,9 +131,8 @@ def main() -> None:
             _table(title, [PLAIN, GUARD], gpt2(tokens), options, **how)
         for title, (build, has_groups) in TASKS.items() if options.only != "gpt2" else ():
             task, how = build(384 if is_gpu else 64), {"clips": True, "guard": guard}
-            _table(
-                title, [WRITTEN, ADAMW, BOTH, PLAIN], task, options, has_groups=has_groups, **how
-            )
+            names = [WRITTEN, LOGGED, ADAMW, BOTH, PLAIN]
+            _table(title, names, task, options, has_groups=has_groups, **how)
         gradnorm.uninstall()
 
 

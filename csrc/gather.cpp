@@ -149,6 +149,22 @@ bool describe(const Reader& reader, TensorRef item, bool as_bytes, DLTensor& vie
   return is_row_major(view) || is_dense(view, count);
 }
 
+// Returns each tensor's address and size as the bytes of two int64, or None if no kernel takes it.
+static py::list memories_of(const TensorList& list) {
+  py::list memories(list.size());
+  for (size_t at = 0; at < list.size(); ++at) {
+    list.prefetch_ahead(at);
+    DLTensor view;
+    Row row;
+    DType dtype;
+    memories[at] = py::none();
+    if (!describe(list.reader(), list[at], false, view, row, dtype) || !row.bytes) continue;
+    const int64_t words[] = {reinterpret_cast<intptr_t>(row.data), int64_t(row.bytes)};
+    memories[at] = py::bytes(reinterpret_cast<const char*>(words), sizeof words);
+  }
+  return memories;
+}
+
 void bind_gather(py::module_& module) {
   module.attr("CHUNK_BYTES") = kChunkBytes;
   module.attr("MAX_TENSORS") = kMaxTensors;
@@ -188,6 +204,7 @@ void bind_gather(py::module_& module) {
       });
   module.def("current_stream",
              [](int index) { return current_stream({index < 0 ? kDLCPU : kDLCUDA, index}); });
+  module.def("memories_of", memories_of);
   module.def("tabulate", tabulate);
   module.def("tabulate_pairs", tabulate_pairs);
 }

@@ -14,6 +14,7 @@ std::atomic<const Reader*> reader_in_use = &dlpack_reader;
 PyTypeObject* tensor_type;
 PyTypeObject* parameter_type;
 PyObject* grad_name;
+PyObject* version_name;
 
 size_t checked(const TensorList& list, Py_ssize_t index) {
   const size_t position = index < 0 ? index + list.size() : index;
@@ -31,6 +32,20 @@ TensorList gradients_of(const py::tuple& parameters) {
     gradients.adopt(gradient_once(parameters, i, find, seen));
   }
   return gradients;
+}
+
+// Returns -1 for None, and for an inference tensor, which counts no writes.
+py::object version_at(const TensorList& list, size_t position) {
+  const TensorRef item = list[position];
+  if (!item.object) return py::int_(list.reader().version_of(item.impl));
+  if (item.object == Py_None) return py::int_(-1);
+  return py::getattr(item.object, version_name, py::int_(-1));
+}
+
+py::list versions_of(const TensorList& list) {
+  py::list versions(list.size());
+  for (size_t at = 0; at < list.size(); ++at) versions[at] = version_at(list, at);
+  return versions;
 }
 
 py::set types_of(const TensorList& list) {
@@ -124,6 +139,7 @@ void bind_tensor_list(py::module_& module) {
   tensor_type = kept(torch.attr("Tensor"));
   parameter_type = kept(torch.attr("nn").attr("Parameter"));
   grad_name = PyUnicode_InternFromString("grad");
+  version_name = PyUnicode_InternFromString("_version");
 
   py::class_<TensorList>(module, "TensorList")
       .def(py::init<const py::iterable&>())
@@ -139,11 +155,7 @@ void bind_tensor_list(py::module_& module) {
              return py::iter(objects);
            })
       .def("last_version",
-           [](const TensorList& list) -> py::object {
-             const TensorRef last = list[checked(list, -1)];
-             if (!last.object) return py::int_(list.reader().version_of(last.impl));
-             return py::getattr(last.object, "_version", py::int_(-1));
-           })
+           [](const TensorList& list) { return version_at(list, checked(list, -1)); })
       .def("present", [](const TensorList& list) {
         std::string flags(list.size(), 0);
         for (size_t at = 0; at < list.size(); ++at) flags[at] = list[at].object != Py_None;
@@ -153,6 +165,7 @@ void bind_tensor_list(py::module_& module) {
   py::implicitly_convertible<py::tuple, TensorList>();
   module.def("gradients_of", gradients_of);
   module.def("types_of", types_of);
+  module.def("versions_of", versions_of);
   module.def("bump_versions", &TensorList::bump_versions);
   module.def("has_linked_reader", [] { return reader_in_use != &dlpack_reader; });
   module.def("use_reader", [](uintptr_t address) {

@@ -98,7 +98,7 @@ def _table_of(rates: list[Any]) -> Tensor:
     rows = list(map(_listed, rates))
     width, flat = max(map(len, rows), default=0), array("d", [0.0])
     for row in rows:
-        flat.frombytes(row.cast("B")) if isinstance(row, memoryview) else flat.extend(row)
+        flat.frombytes(row.cast("B")) if isinstance(row, memoryview) else flat.fromlist([*row])
         flat.extend([math.nan] * (width - len(row)))
     return torch.frombuffer(flat, dtype=torch.float64)[1:].view(len(rows), width).float()
 

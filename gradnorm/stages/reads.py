@@ -5,21 +5,21 @@ before that write, and has no read of its own to make. They hold until anyone el
 """
 
 import math
+import struct
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _C
 from ..backends.torch_ops import combine
 from ..tensors import is_capturing, is_wrapper, move, upload, upload_ints
-from ..torch_private import version_of
 from .gather import Gathered, gather
 from .measure import ChunkNorms, Measured, measure
-
-Key = tuple[int, int]  # a gradient's address and bytes
 
 
 class _Read:
@@ -27,6 +27,8 @@ class _Read:
 
     def __init__(self, measured: Measured, p: float, keys: list[Any], first: Tensor) -> None:
         self.norms: Any = measured.norms
+        # If each of them has counted, the total of so many gradients.
+        self.total, self.size = measured.total, 0
         self.chunks, self.p, self.keys = measured.chunks, p, keys
         self.factors: deque[Tensor] = deque(maxlen=8)  # what the writes since were worked out from
         self.is_used = False  # by a step
@@ -34,38 +36,39 @@ class _Read:
         self.on_free = weakref.ref(first.untyped_storage(), self._forget)
 
     def _forget(self, _: object) -> None:
-        for key in self.keys:
-            if known.get(key, (None,))[0] is self:
+        for key in self.keys if known else ():
+            if key in known and known[key][0][0] is self:
                 del known[key]
 
 
 are_kept = False
-known: dict[Key, tuple[_Read, int, int]] = {}  # a gradient's read, its slot there, and its version
+# By a gradient's address and size: its entry, which is a read and a slot there, and its version.
+known: dict[bytes, tuple[tuple[_Read, int], int]] = {}
 # The latest clips that no step has followed up: the ids of their parameters, and the entries.
 unused: deque[tuple[list[int], list[Any]]] = deque(maxlen=8)
 
 
-def _keys_of(tensors: Sequence[Any]) -> list[Any]:
+def _keys_of(gathered: Gathered) -> list[Any]:
     """Return None for what has no memory of its own to be known by."""
-    return [
-        None
-        if each is None or each.layout is not torch.strided or each.is_inference()
-        else (address, each.nbytes)
-        if (type(each) is Tensor or not is_wrapper(each)) and (address := each.data_ptr())
-        else None
-        for each in tensors
-    ]
+    keys: list[Any] = _C.memories_of(gathered.tensors)
+    for slot in gathered.fallback:
+        each = gathered.tensors[slot]
+        if each.layout is torch.strided and not is_wrapper(each) and each.data_ptr():
+            keys[slot] = struct.pack("qq", each.data_ptr(), each.nbytes)
+    return keys
 
 
 def _still_valid(keys: list[Any], gradients: Sequence[Any]) -> list[Any]:
-    entries = map(known.get, keys)
-    return [x if x and x[2] == version_of(each) else None for x, each in zip(entries, gradients)]
+    if not known:
+        return [None] * len(keys)
+    pairs = zip(map(known.get, keys), _C.versions_of(gradients))
+    return [x[0] if x and x[1] == version >= 0 else None for x, version in pairs]
 
 
 def _unread(gathered: Gathered, entries: list[Any], p: float) -> Measured | None:
-    rest = [None if entry else each for entry, each in zip(entries, gathered.tensors)]
-    if all(each is None for each in rest):
+    if entries.count(None) == gathered.missing:
         return None
+    rest = [None if entry else each for entry, each in zip(entries, gathered.tensors)]
     return measure(gather(rest, gathered.backend), p, per_tensor=True, keeps_chunks=True)
 
 
@@ -74,7 +77,7 @@ class Clip:
 
     def __init__(self, gradients: Sequence[Any], gathered: Gathered) -> None:
         self._gradients, self._gathered = gradients, gathered
-        self._keys = _keys_of(gathered.tensors)
+        self._keys = _keys_of(gathered)
         self._entries = _still_valid(self._keys, gradients)
 
     @staticmethod
@@ -89,6 +92,8 @@ class Clip:
         new = [at for at, key in enumerate(self._keys) if key and not self._entries[at]]
         if new and (measured := measured or _unread(self._gathered, self._entries, p)):
             read = _Read(measured, p, self._keys, self._gathered.tensors[new[0]])
+            if len(new) + self._gathered.missing == len(self._keys) and not self._gathered.counted:
+                read.size = len(new)
             for at in new:
                 self._entries[at] = read, at
 
@@ -96,9 +101,8 @@ class Clip:
         """The call has written what it will, by this total norm and this threshold."""
         if parameters:
             unused.append((list(map(id, parameters)), self._entries))
-        for key, entry, gradient in zip(self._keys, self._entries, self._gradients):
-            if entry:
-                known[key] = entry[0], entry[1], version_of(gradient)
+        values = zip(self._entries, _C.versions_of(self._gradients))
+        known.update(compress(zip(self._keys, values), self._entries))
         factors = [norm] if isinstance(norm, Tensor) else []
         if isinstance(norm, float) and not math.isfinite(norm):
             factors.append(torch.full((), norm, device=self._gathered.device))
@@ -109,6 +113,19 @@ class Clip:
             read.has_write |= limit is not None or norm is not None
 
 
+def _by_slot(entries: list[Any], reads: list[_Read], rest: Measured | None, device: Any) -> Tensor:
+    """Return the norms in the order of `entries`. `rest` has those that are in none of `reads`."""
+    starts, start = {}, len(entries)
+    for read in reads:
+        starts[read], start = start, start + len(read.norms)
+    index = [starts[entry[0]] + entry[1] if entry else at for at, entry in enumerate(entries)]
+    if index == [*range(len(entries), start)] and len(reads) == 1:
+        return move(reads[0].norms, device)
+    own: Any = rest.norms if rest else reads[0].norms.new_full((len(entries),), -0.0)
+    parts = [move(each, device) for each in (own, *(read.norms for read in reads))]
+    return torch.cat(parts).index_select(0, upload_ints(index, device))
+
+
 def take(gradients: Sequence[Any], gathered: Gathered, p: float) -> Measured | None:
     """Return what `measure` would have before the script's clip, or None if none is known.
 
@@ -116,7 +133,7 @@ def take(gradients: Sequence[Any], gathered: Gathered, p: float) -> Measured | N
     """
     if not known or is_capturing() or (gathered.shards and gathered.shards.partial):
         return None
-    keys, device = _keys_of(gathered.tensors), gathered.device
+    keys, device = _keys_of(gathered), gathered.device
     entries = [x if x and x[0].has_write else None for x in _still_valid(keys, gradients)]
     for key in keys:
         known.pop(key, None)
@@ -129,18 +146,21 @@ def take(gradients: Sequence[Any], gathered: Gathered, p: float) -> Measured | N
     if any(read.p != p for read in reads):
         entries = [entry if entry and entry[0].p == p else None for entry in entries]
 
-    rest, starts, start = _unread(gathered, entries, p), {}, len(keys)
-    for read in reads:
-        starts[read], start = start, start + len(read.norms)
-    own = rest.norms if rest else torch.full((len(keys),), -0.0, dtype=torch.float64, device=device)
-    index = [starts[entry[0]] + entry[1] if entry else at for at, entry in enumerate(entries)]
-    parts = [move(each, device) for each in (own, *(read.norms for read in reads))]  # type: ignore[arg-type]
-    counted = norms = torch.cat(parts).index_select(0, upload_ints(index, device))
-    if gathered.counted is not None:  # NaN and inf show also in a copy that another rank counts
-        counted = norms.where(upload(gathered.counted, device).bool() | ~norms.isfinite(), 0)
-    total = combine(counted, p)
+    rest = _unread(gathered, entries, p)
+    norms = _by_slot(entries, reads, rest, device)
+    count = len({*entries} - {None})
+    is_same = not (rest or gathered.counted) and len(reads) == 1
+    if is_same and reads[0].size == count == len(keys) - gathered.missing:
+        total = move(reads[0].total, device)
+    elif gathered.counted:  # NaN and inf show also in a copy that another rank counts
+        counts = upload(gathered.counted, device).bool() | ~norms.isfinite()
+        total = combine(norms.where(counts, 0), p)
+    else:
+        total = combine(norms, p)
     for factor in {id(each): each for read in reads for each in read.factors}.values():
-        total = total.where(move(factor, device).reshape(()).isfinite() | total.isnan(), math.inf)
+        if factor is not total:
+            is_sound = move(factor, device).reshape(()).isfinite()
+            total = total.where(is_sound | total.isnan(), math.inf)
     chunks = [pair for each in (*reads, rest) if each for pair in each.chunks]
     return Measured(total, total, norms, ChunkNorms(chunks))
 
@@ -159,4 +179,4 @@ def take_unused(parameters: set[int]) -> list[dict[int, Any]]:
 
 def order_of_first() -> float:
     """Return the order of the norm that the script clips by, or 2."""
-    return next(iter(known.values()))[0].p if known else 2.0
+    return next(iter(known.values()))[0][0].p if known else 2.0
