@@ -84,7 +84,7 @@ def _checked(content: dict[str, Any]) -> History:
         _require_tensor(key, content.get(key), dtype, (length,))
     given = {each.name: each.type for each in fields(History) if each.name in content}
     for key, kind in given.items():
-        if kind in (Tensor, int, float) and not isinstance(content[key], kind):
+        if kind in (Tensor, bool, int, float) and not isinstance(content[key], kind):
             raise ValueError(f"{key!r} is a {type(content[key]).__name__}")
     history = History(**{key: content[key] for key in given})
     for key, (dtype, shape, _) in history.optional_fields().items():

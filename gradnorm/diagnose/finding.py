@@ -89,6 +89,7 @@ class Cause(NamedTuple):
     rank: int | None = None
     micro_batch: int | None = None
     certain: bool = False
+    began_earlier: bool = False  # than the history, so that it may only prolong a finding
 
 
 def layer_name(history: History, column: int) -> str:

@@ -7,6 +7,7 @@ from .history import History
 
 _GROWN = 10  # times a weight's earlier norm, over several measurements
 _LEAP = 5  # the same, from one measurement to the next
+FEWEST_ELEMENTS = 16  # fewer, as in a temperature or a last bias, may pass through 0 together
 
 
 def grown_weights(history: History, row: int) -> tuple[str, dict[int, str]]:
@@ -32,7 +33,8 @@ def growth_causes(history: History) -> list[Cause]:
     """The first interval is left out, since a weight that starts near zero leaps in it."""
     norms, rows = history.weight_norms[1:], history.weight_rows[1:].tolist()
     earlier = norms[:-1].maximum(norms[:-1].nanmedian(1, keepdim=True).values)
-    leaps = (norms[1:] / earlier).nan_to_num(0)
+    is_few = (history.sizes > 0) & (history.sizes < FEWEST_ELEMENTS)
+    leaps = (norms[1:] / earlier).nan_to_num(0) * ~is_few
     causes: list[Cause] = []
     for at in (leaps > _LEAP).any(1).nonzero()[:, 0].tolist():
         if causes and causes[-1].last == rows[at]:

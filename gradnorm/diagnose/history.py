@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_BY_NAME = "sizes", "unheld"
+_BY_NAME = "sizes", "unheld", "frozen"
 _SAMPLED = ("weight_rows", "weight_norms", "still"), ("slice_rows", "slice_norms")
 
 
@@ -57,7 +57,10 @@ class History:
     still: Tensor = field(default_factory=_nothing)
     sizes: Tensor = field(default_factory=_nothing)  # float32 [N]: elements, or 0 if unknown
     unheld: Tensor = field(default_factory=_nothing)  # bool [N]: left out of the optimizer
+    frozen: Tensor = field(default_factory=_nothing)  # bool [N]: needs no gradient by now
     eps: float = 0.0  # the smallest of an Adam's
+    base_rate: float = 0.0  # the largest that a scheduler multiplies, and so may warm up to
+    takes_turns: bool = False  # with another Clipper of the same process, as in a GAN
     slice_names: list[str] = field(default_factory=list)  # K slices of stacked experts
     slice_rows: Tensor = field(default_factory=_nothing)  # int64 [S]
     slice_norms: Tensor = field(default_factory=_nothing)  # float32 [S, K]: of their gradients
@@ -84,7 +87,7 @@ class History:
             ),
             "still": (torch.float32, (samples, len(self.names)), math.nan),
             "sizes": (torch.float32, (len(self.names),), 0),
-            "unheld": (torch.bool, (len(self.names),), False),
+            **dict.fromkeys(("unheld", "frozen"), (torch.bool, (len(self.names),), False)),
             "slice_rows": (torch.int64, (self.slice_rows.numel(),), 0),
             "slice_norms": (
                 torch.float32,

@@ -15,10 +15,12 @@ from .rates import rates_of
 _DEEPER = "rank", "rate", "update", "overflow", "dead", "detached", "not_updating", "layer"
 _LASTING = "not_updating", "update", "dead", "detached", "zero_grad", "rank"
 _LOOKS_APART = 16  # steps; the evidence for a lasting trouble comes only now and then
+_UPDATES_APART = 256  # the same, for steps whose size hovers around the bar
 
 
 def _is_same(old: Finding, new: Finding) -> bool:
-    reach = old.last_step + _LOOKS_APART * (old.kind == new.kind and old.kind in _LASTING)
+    apart = _UPDATES_APART if old.kind == "update" else _LOOKS_APART
+    reach = old.last_step + apart * (old.kind == new.kind and old.kind in _LASTING)
     if new.step > reach or new.last_step < old.step:
         return False
     if old.certain != new.certain:
@@ -45,11 +47,13 @@ class Ledger:
             if (new := finding_of(source, cause)).last_step <= self.judged:
                 continue
             same = [at for at, old in enumerate(self.entries) if _is_same(old, new)]
+            # Once a trouble's beginning has left the history, nothing shows whether it was one.
+            is_stale = cause.start == 0 and 1 < new.step <= self.judged - 128
+            is_stale |= cause.began_earlier and self.judged > -math.inf
             if same and new.last_step > self.entries[same[-1]].last_step:
                 self.entries[same[-1]] = replace(self.entries[same[-1]], last_step=new.last_step)
                 changed.append(same[-1])
-            # Once a trouble's beginning has left the history, nothing shows whether it was one.
-            elif not same and not (cause.start == 0 and 1 < new.step <= self.judged - 128):
+            elif not (same or is_stale):
                 changed.append(len(self.entries))
                 self.entries.append(new)
         self.judged, highest = end, rates_of(history).nan_to_num(0).amax(0)

@@ -62,7 +62,10 @@ def jumps(history: History, earlier: Tensor | None) -> list[Cause]:
         row, group = at + FEWEST_STEPS, int(factors[at].argmax())
         whose = f" of parameter group {group}" if rates.shape[1] > 1 else ""
         sizes = f"from {rates[row - 1, group]:.3g} to {rates[row, group]:.3g}"
-        what, is_leap = f"the learning rate{whose} jumped {sizes}", bool(factors[at].max() > _LEAP)
+        what = f"the learning rate{whose} jumped {sizes}"
+        is_warm_up = rates[row - 1, group] < history.base_rate / _LEAP  # one that goes by epochs
+        is_warm_up &= rates[row, group] <= 1.01 * history.base_rate
+        is_leap = bool(factors[at].max() > _LEAP and not is_warm_up)
         causes.append(_jump_cause(history, row, what, is_leap=is_leap))
     return [cause for cause in causes if cause]
 

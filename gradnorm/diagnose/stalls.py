@@ -70,11 +70,10 @@ def _stop_cause(history: History, start: int, ends: dict[int, int]) -> Cause | N
     else:
         kind, why, text = "dead", "all zeros", f"the gradients were all zeros for {which}."
     evidence = dict.fromkeys(columns, f"{why} since step {step}")
-    # Layers are frozen on purpose too, and then stop being sampled.
-    is_frozen = (
-        kind == "detached" and not history.sizes[columns].any() and bool(history.sizes.any())
-    )
-    is_large = len(columns) >= STALLED_SHARE * present and not is_frozen
+    # Late layers may sit out a stage, as a decoder does, and a policy may wait for its critic.
+    is_cut_off = start > 0 and not sum(columns) / len(columns) > (row != 0).nonzero().float().mean()
+    is_large = len(columns) >= present * (STALLED_SHARE if is_cut_off else 2 * STALLED_SHARE)
+    is_large &= not history.frozen[columns].all()
     has_stopped = is_large and last + 1 == len(history.steps)
     if has_stopped and last + 1 - start < 2 * _STOPPED:
         return None  # it will soon be a fact
@@ -98,9 +97,10 @@ def _no_gradients(history: History) -> tuple[list[Cause], list[tuple[int, int]]]
                 text += " The loss was nan, as it is when all labels are masked."
             else:
                 text += " Masked labels, a saturated output and fp16 underflow all look like this."
-            causes.append(
-                Cause("no_gradient", start, end - 1, text + _STOPPED_LEARNING, certain=True)
-            )
+            # A discriminator's loss is often multiplied by 0 until the generator has learnt enough.
+            certain = is_masked or not (history.takes_turns and start == 0)
+            text += _STOPPED_LEARNING * certain
+            causes.append(Cause("no_gradient", start, end - 1, text, certain=certain))
     return causes, [(start, end - 1) for _, start, end in spells]
 
 

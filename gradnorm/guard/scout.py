@@ -143,7 +143,7 @@ class Scout(Listener):
             if buffers.all and root.training and id(root) not in inside
             if stepped.isdisjoint(map(id, root.parameters()))
         ]
-        return Roots(roots, others)
+        return Roots(sorted(roots, key=[*self._roots].index), others)  # in the order of forward
 
     def stage_of(self, roots: Roots) -> Any:
         """Return the pipeline stage that runs any of these, or None."""

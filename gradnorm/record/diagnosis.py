@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -50,7 +51,8 @@ class Diagnosis:
         are_skips_taken: False under a guard that only watches.
     """
 
-    are_skips_taken = True
+    are_skips_taken, _takes_turns = True, False
+    _latest: ClassVar[int] = 0  # the id of the one that has last come to `after_step`
     calls = due = _began_at = 0  # `flush` reads them also if the construction fails
 
     def __init__(self, stepper: Stepper) -> None:
@@ -111,7 +113,8 @@ class Diagnosis:
         def build(counters: Tensor, rows: Tensor, *rest: Tensor) -> History:
             history = ring.with_rows(rows).read(int(counters[_STEPS]), self._settings.norm_type)
             history.skipped.logical_and_(history.skipped.new_tensor(self.are_skips_taken))
-            history = add_samples(replace(history, backward_order=order), *rest[len(notes) :])
+            history = replace(history, backward_order=order, takes_turns=self._takes_turns)
+            history = add_samples(history, *rest[len(notes) :])
             return add_notes(history, *rest[: len(notes)])
 
         return [counters, last_rows(ring.rows, counters[_STEPS], length), *notes, *samples], build
@@ -119,6 +122,8 @@ class Diagnosis:
     def after_step(self, *, may_sync: bool = False, has_skipped: bool = False) -> None:
         """Look at the history if it is time. After a known skip, a GPU's copy starts at once."""
         calls, on_host = self.calls, self._state.counters_on_host
+        self._takes_turns |= calls > 1 and Diagnosis._latest != id(self)
+        Diagnosis._latest = id(self)
         # A Clipper that was constructed after backward learns the order from the next pass.
         if calls == 2 or (calls == 1 and self.order.names):
             self.order.stop()

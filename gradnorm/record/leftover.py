@@ -53,10 +53,14 @@ class LeftoverProbe:
             self._hooked = parameter, parameter.register_hook(unserializable_hook(look))
 
     def _look(self) -> None:
-        if self._hooked and self.norm is None and not is_capturing():
+        """The smallest of a step counts, since an attack or a GAN zeroes after an earlier pass."""
+        if self._hooked and not is_capturing():
             left, self._has_looked = self._hooked[0].grad, True
             if left is not None and left.layout is torch.strided and left.numel():
-                self.norm = torch.linalg.vector_norm(left.detach(), torch.inf)
+                norm = torch.linalg.vector_norm(left.detach(), torch.inf)
+                self.norm = norm if self.norm is None else norm.minimum(self.norm)
+            elif self.norm is not None:
+                self.norm = torch.zeros_like(self.norm)
 
     def stop(self) -> None:
         if hooked := self._hooked:

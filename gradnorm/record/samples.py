@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..diagnose.history import History
 from ..optim.lost_updates import rounds_to_nearest
@@ -35,6 +35,11 @@ class Sample:
     total: Tensor | None = None  # across ranks, the norm of all weights
 
 
+def _numbers(groups: list[dict[str, Any]], key: str) -> list[float]:
+    """A tensor is left out, since reading it may take a sync."""
+    return [float(group[key]) for group in groups if isinstance(group.get(key), float | int)]
+
+
 class Samples:
     """The latest samples of one Clipper.
 
@@ -57,7 +62,7 @@ class Samples:
         self.awaits_update = False  # whether the latest sample's step has yet to be measured
         self.still_share: Tensor | None = None
         self._pairing: Pairing | None = None  # of the latest sample
-        self._eps = 0.0  # Adam's, then
+        self._eps = self._base_rate = 0.0  # as in a History, then
 
     def before_step(self, plan: Plan) -> bool:
         """Take the samples that are due. Returns whether `after_read` has anything to do."""
@@ -86,12 +91,14 @@ class Samples:
         in_half = bool(optimizers) and all(map(rounds_to_nearest, optimizers))
         assert sample.still is not None
         self._movement.before_step(plan, tables, sample.still, in_half=in_half)
+        if any(isinstance(each, torch.optim.LBFGS) for each in optimizers):
+            sample.still.fill_(math.nan)  # it stops by itself, at its tolerance
         self.still_share = sample.still.nanmean()
         self._weights.append(sample)
         self._pairing, self.awaits_update = plan.pairing, True
-        groups = [g for each in optimizers for g in each.param_groups if "betas" in g]
-        eps = [g["eps"] for g in groups if type(g.get("eps")) in (float, int)]
-        self._eps = float(min(eps, default=0))
+        groups = [group for each in optimizers for group in each.param_groups]
+        self._eps = min(_numbers([g for g in groups if "betas" in g], "eps"), default=0.0)
+        self._base_rate = max(_numbers(groups, "initial_lr"), default=0.0)
 
     def after_read(self, plan: Plan, chunks: ChunkNorms) -> Tensor | None:
         """Measure the experts. Across ranks, returns this rank's part of the all-reduce's tail."""
@@ -151,7 +158,9 @@ class Samples:
         sizes = dict(zip(own, self._movement.sizes(len(weights[-1].norms)))) if weights else {}
         pairing = self._pairing
         unheld = {own[slot] for slot in pairing.unstepped if slot < len(own)} if pairing else set()
-        eps = self._eps
+        items = zip(own, self._state.parameters.pipeline.items)
+        frozen = {name for name, p in items if isinstance(p, nn.Parameter) and not p.requires_grad}
+        eps, base_rate = self._eps, self._base_rate
 
         def complete(history: History, *copies: Tensor) -> History:
             first, count = int(history.steps[0]) if len(history.steps) else 0, len(history.steps)
@@ -184,7 +193,9 @@ class Samples:
                 weight_norm=totals,
                 sizes=history.norms.new_tensor([sizes.get(name, 0) for name in history.names]),
                 unheld=history.skipped.new_tensor([name in unheld for name in history.names]),
+                frozen=history.skipped.new_tensor([name in frozen for name in history.names]),
                 eps=eps,
+                base_rate=base_rate,
                 slice_names=names,
                 slice_rows=history.steps.new_tensor([row for row, _ in taken]),
                 slice_norms=history.norms.new_tensor(

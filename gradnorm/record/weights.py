@@ -18,6 +18,7 @@ from ..tensors import bytes_of, device_of, is_freed, move, presence, unwrapped, 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64  # as csrc/table.h has them
 _SPAN = 8  # elements. A weight's sample is up to 16 such runs, and fewer among many weights.
 _MOST_SPANS, _SPANS_IN_ALL = 16, 4096
+_ROUNDINGS = 64  # times an element's precision, the most that rounding hides between two samples
 Tables = Sequence[tuple[Kernels, _C.Table]]
 
 
@@ -110,6 +111,8 @@ class Movement:
 
     An element counts as still if it had a gradient at the last sample, and has the same value now.
     So unused rows of an embedding do not count, and nor does the order of a GAN's two steps.
+    Nor does one whose tensor has elsewhere moved by far more than rounding could have hidden: then
+    a clamp or a pruning mask has put it back.
     """
 
     def __init__(self) -> None:
@@ -156,8 +159,10 @@ class Movement:
             has_gradient = places.take(at * ((sizes == places.sizes) & (codes == places.code))) != 0
             self._taken.append(now := _Taken(places, places.take(addresses), has_gradient))
             if (old := earlier.get(id(places))) and (in_half or places.dtype.itemsize > 2):
-                still = (old.has_gradient & (old.weights == now.weights)).sum(1)
-                share = (still / old.has_gradient.sum(1)).to(out.dtype)
+                change = (now.weights - old.weights).abs()
+                reach = old.weights.abs() * (_ROUNDINGS * torch.finfo(places.dtype).eps)
+                is_still = old.has_gradient & (change == 0) & (change.amax(1, True) <= reach)
+                share = (is_still.sum(1) / old.has_gradient.sum(1)).to(out.dtype)
                 out[move(places.index, out.device)] = move(share, out.device)
 
     def after_step(self, tables: Tables, device: torch.device) -> Tensor | None:
