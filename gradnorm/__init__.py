@@ -2,7 +2,6 @@
 
 import os
 import sys
-from importlib import import_module
 from importlib.util import find_spec
 
 if find_spec("gradnorm._C") is None:
@@ -19,9 +18,3 @@ _command = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else "".join(
 if os.path.basename(_command) not in ("gradnorm", "-mgradnorm"):
     from .api import *  # noqa: F403
     from .api import __all__ as __all__
-
-
-def _load() -> None:
-    """Import the public names, also in the `gradnorm` command."""
-    api = import_module("gradnorm.api")
-    globals().update({name: getattr(api, name) for name in api.__all__}, __all__=api.__all__)

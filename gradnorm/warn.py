@@ -4,7 +4,7 @@ import sys
 import warnings
 
 # Under the guard, torch's own frames lie between the user's line and ours.
-_BETWEEN = "gradnorm.", "torch._dynamo.", "torch._compile", "torch.optim.", "torch.amp."
+_BETWEEN = "gradnorm.", "torch."
 
 
 def warn_user(message: str) -> None:

@@ -2,9 +2,10 @@
 
 import argparse
 import sys
+from importlib import import_module
 from pathlib import Path
 
-from .. import __version__, _load
+from .. import __version__
 from . import run
 
 
@@ -24,7 +25,8 @@ def main() -> int:
     if sys.argv[1:2] == ["run"]:  # what follows is the program's, and no parser may touch it
         return run.run(sys.argv[2:])
     options = parser.parse_args()
-    _load()
+    api = import_module("gradnorm.api")  # which the package has put off for this command
+    vars(sys.modules["gradnorm"]).update({name: getattr(api, name) for name in api.__all__})
     from . import build_reader, report, selftest
 
     if options.command == "build-reader":

@@ -400,6 +400,11 @@ def has_other_ranks(clipper: Clipper) -> bool:
     return bool(clipper._stepper.model.parameters.pipeline.groups())
 
 
+def parts_of(clipper: Clipper) -> tuple[Stepper, Diagnosis]:
+    """For the guard, which calls the step itself."""
+    return clipper._stepper, clipper._diagnosis
+
+
 def adapt(clipper: Clipper) -> None:
     """Leave it to `number_latest_step` to look at each step."""
     if diagnosis := clipper._recorder.diagnosis:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..optim import AdamW
+from ..optim.adamw import AdamW, take_planned_step
 from ..stages.gather import Activity
 from ..tensors import dtensor_type
 
@@ -54,7 +54,7 @@ class Borrowed:
         vars(self._ours).update(grad_scale=own.get("grad_scale"), found_inf=own.get("found_inf"))
         if not self._has_stepped:
             self._has_stepped = Activity.has_gathered = True
-        self._ours._take_step(planned)
+        take_planned_step(self._ours, planned, None)
 
     def _give_back(self, optimizer: Optimizer) -> None:
         for group in filter(_counts_on_host, optimizer.param_groups if self._has_stepped else ()):

@@ -115,7 +115,7 @@ class Guard:
         if member.mates:
             decided, member.decided = member.decided, None
             if decided and _are_unchanged(_gradients_of(optimizer), *decided[1:]):
-                return self._counted(optimizer, decided[0])
+                return self._count_step(optimizer, decided[0])
             mates = [mate() for mate in member.mates]
             if decided or has_scaler or any(not x or member_of(x).decided for x in mates):
                 self._split([optimizer, *filter(None, mates)])
@@ -127,9 +127,9 @@ class Guard:
         for mate in filter(None, (each() for each in member.mates)):
             gradients = _gradients_of(mate)
             member_of(mate).decided = details, SeenGradients(gradients), presence(gradients)
-        return details if figures.get("repeat") else self._counted(optimizer, details)
+        return details if figures.get("repeat") else self._count_step(optimizer, details)
 
-    def _counted(self, optimizer: Optimizer, details: Details | None) -> Details | None:
+    def _count_step(self, optimizer: Optimizer, details: Details | None) -> Details | None:
         if count := member_of(optimizer).count:
             count.steps += 1
         return details

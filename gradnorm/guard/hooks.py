@@ -11,6 +11,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from .. import torch_private
+from ..clipper.clipper import parts_of
 from ..stages import reads
 from ..stepping.wrappers import unwrap
 from ..torch_private import loss_scale_of, optimizer_states_of, without_dynamo
@@ -110,7 +111,7 @@ def _attach(guard: Guard, engine: Any) -> Tally | None:
         guard.summary.say(f"The guard leaves alone this DeepSpeed engine: {refusal}.")
         return None
     for buffers in guard.scout.buffers.values():
-        clipper._stepper.model.buffers.start_from(buffers)
+        parts_of(clipper)[0].model.buffers.start_from(buffers)
     guard.scout.waiting.clear()
     guard.scout.stop()
     return Tally(clipper, guard.summary, is_guarding=True)

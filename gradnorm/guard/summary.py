@@ -16,7 +16,7 @@ from pathlib import Path
 import torch.distributed as dist
 from torch import Tensor
 
-from ..clipper import Clipper
+from ..clipper.clipper import Clipper, parts_of
 from ..integrations.patching import all_calls
 from ..startup import sitecustomize as startup
 from ..tensors import is_capturing
@@ -39,7 +39,7 @@ class Figures:
     log: Path | None = None
 
 
-def _counted(count: int, noun: str) -> str:
+def _with_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
@@ -102,10 +102,12 @@ class Summary:
         if all_calls and not self.is_guarding:
             each = ", ".join(f"{name} {count}" for name, count in all_calls.items())
             where = "this process" if startup.is_outermost() else "rank 0"
-            lines += [f"{_counted(all_calls.total(), 'call')} reached gradnorm in {where} ({each})"]
+            lines += [
+                f"{_with_count(all_calls.total(), 'call')} reached gradnorm in {where} ({each})"
+            ]
         for reason, count in self.adamw.items():
             where = f"torch's own code: {reason}" if reason else "gradnorm's kernel"
-            lines.append(f"{_counted(count, 'step')} of AdamW ran on {where}.")
+            lines.append(f"{_with_count(count, 'step')} of AdamW ran on {where}.")
         return "".join(f"{line}\n" for line in lines)
 
     def _guard_lines(self) -> list[str]:
@@ -115,7 +117,7 @@ class Summary:
         steps, overflows = sum(x.steps for x in guarded), sum(x.overflows for x in guarded)
         skips = max(0, sum(each.skips for each in guarded) - overflows)
         least = "" if self._has_ended else "at least "  # what a process that is killed has left
-        line = f"gradnorm guarded {least}{_counted(steps, 'step')} and skipped {skips:,}."
+        line = f"gradnorm guarded {least}{_with_count(steps, 'step')} and skipped {skips:,}."
         lines = [line if steps else startup.NOTHING_GUARDED, *self._notes]
         lines[0] += f" The loss scaler skipped {overflows:,}." * bool(overflows)
         logged = [each for each in self.figures if each.log]
@@ -132,10 +134,11 @@ class Tally:
     """Reads one Clipper's figures, for the last time when either it or the process ends."""
 
     def __init__(self, clipper: Clipper, summary: Summary, *, is_guarding: bool) -> None:
-        self._clipper, self._summary, self._process = clipper, summary, os.getpid()
-        self._first_step, self._figures = clipper._stepper.state.steps, Figures(is_guarding)
+        stepper, self._diagnosis = parts_of(clipper)
+        self._state, self._summary, self._process = stepper.state, summary, os.getpid()
+        self._first_step, self._figures = stepper.state.steps, Figures(is_guarding)
         self._overflows: Tensor | None = None
-        self._findings, self.dropped = 0, DroppedReads(clipper._diagnosis)
+        self._findings, self.dropped = 0, DroppedReads(self._diagnosis)
         summary.figures.append(self._figures)
         summary.tallies.add(self)
 
@@ -143,15 +146,15 @@ class Tally:
         if overflow is not None and not is_capturing():
             count = (overflow != 0).long()
             self._overflows = count if self._overflows is None else self._overflows + count
-        known, self._findings = self._findings, len(self._clipper._diagnosis.ledger.entries)
+        known, self._findings = self._findings, len(self._diagnosis.ledger.entries)
         self._summary.note_if_due(is_urgent=self._findings > known or not self._figures.steps)
 
     def update(self, *, waits: bool) -> None:
         """Without waiting, the figures of a GPU are those that the host has seen so far."""
         if os.getpid() != self._process:
             return
-        figures, state = self._figures, self._clipper._stepper.state
-        diagnosis, overflows = self._clipper._diagnosis, self._overflows
+        figures, state = self._figures, self._state
+        diagnosis, overflows = self._diagnosis, self._overflows
         figures.steps, figures.skips = state.steps - self._first_step, diagnosis.skips
         if waits and not is_capturing():
             with suppress(Exception):  # the device may have failed, or Python be shutting down

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..clipper import Clipper
+from ..clipper.clipper import Clipper, parts_of
 from ..model.buffers import Buffers
 from ..model.sources import Stepped
 from ..stages import reads
@@ -83,7 +83,8 @@ class Watch:
             max_consecutive_skips=_MOST_SKIPS if self.may_skip else None,
             history_dir=self._folder,
         )
-        stepper, clipper._diagnosis.are_skips_taken = clipper._stepper, self.may_skip
+        stepper, diagnosis = parts_of(clipper)
+        diagnosis.are_skips_taken = self.may_skip
         Stepper.of_users.discard(stepper)
         # This advice is for those who construct a Clipper.
         stepper.pairings.warnings.given |= {"lost updates", "max_norm"}

@@ -214,14 +214,8 @@ class AdamW(ClippingOptimizer):
                 loss = closure()
         pending = vars(self).pop("pending_clip", None)  # Lightning clips inside the closure
         checked = (pending and pending.planned) or self.plan_step(pending and pending.slot_of)
-        self._take_step(checked, pending)
+        take_planned_step(self, checked, pending)
         return loss
-
-    def _take_step(self, checked: _Checked, pending: PendingClip | None = None) -> None:
-        clip = self._clip_from(pending)
-        routes, has_copies = self._prepared(checked)
-        update(routes, clip, checked.routes.operands.gradients, has_copies=has_copies)
-        _C.bump_versions(checked.written)
 
     def _clip_from(self, pending: PendingClip | None) -> Clip:
         """Return what a Clipper and a GradScaler ask of this step."""
@@ -268,3 +262,11 @@ class AdamW(ClippingOptimizer):
         if names := self.param_groups[index].get("param_names"):
             return repr(names[position])
         return f"parameter {position} of group {index}"
+
+
+def take_planned_step(optimizer: AdamW, checked: _Checked, pending: PendingClip | None) -> None:
+    """Do what `step` does after its closure and its checks. `--adamw` needs no more than that."""
+    clip = optimizer._clip_from(pending)
+    routes, has_copies = optimizer._prepared(checked)
+    update(routes, clip, checked.routes.operands.gradients, has_copies=has_copies)
+    _C.bump_versions(checked.written)

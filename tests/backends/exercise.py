@@ -51,7 +51,7 @@ for hosts, tensors, orders in (
     (list(many), list(many.to(device, copy=True)), (2,)),
 ):
     for p in orders:
-        total, _, norms = measure(gather(tensors, backend), p, per_tensor=True)
+        total, _, norms, _ = measure(gather(tensors, backend), p, True, keeps_chunks=True)
         oracle.assert_norm(total, oracle.norm(hosts, p), p)
         oracle.assert_norm(norms[2], oracle.norm(hosts[2:3], p), p)
     _, tallies = measure_with_statistics(gather([*tensors, placed(hosts[1] / 0, 1)], backend), 2)

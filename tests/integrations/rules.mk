@@ -15,7 +15,7 @@ PROGRAM_ultralytics := ultralytics==8.4.190
 PROGRAM_ms-swift := ms-swift==4.6.0
 PROGRAM_ray := ray==2.61.0
 test-programs: $(foreach each,trl ultralytics ms-swift ray,build/programs/$(each)/installed) $(VENV)/built
-	$(TRAINER_TESTS) tests/guard/test_programs.py
+	$(TRAINER_TESTS) tests/guard/test_real_programs.py
 
 SITE := -c 'import site; print(site.getsitepackages()[0])'
 build/programs/%/installed: $(VENV)/tools

@@ -23,7 +23,7 @@ from gradnorm.policies import (
     ZClip,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:gradnorm. At step")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:gradnorm. (At s|S)tep")
 NAMES = ["lm_head.weight", "h.0.router.weight", "h.0.mlp.weight", "h.1.mlp.weight", "norm", "embed"]
 
 
