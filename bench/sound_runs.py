@@ -225,6 +225,18 @@ def hinge() -> list[Player]:
     return [Player(model, _adamw(model), loss, _constant)]
 
 
+def triplets() -> list[Player]:
+    """A noisy copy of a digit is to lie nearer to it than another digit does."""
+    model = _mlp(64, 64, 16)
+
+    def loss(_: int) -> Tensor:
+        images = _images(2)[0]
+        three = images, images + 0.2 * torch.randn_like(images), images.roll(1, 0)
+        return functional.triplet_margin_loss(*map(model, three), margin=0.5)
+
+    return [Player(model, _adamw(model), loss)]
+
+
 def curriculum(by: str) -> list[Player]:
     """Every 300 steps the passages get longer, or the digits get more classes and more noise."""
     model = Transformer(32, 2) if by == "length" else _mlp(64, 64, 64, 10)
@@ -313,6 +325,7 @@ TUNING: Kinds = {
     "tasks in turns of 50 steps": partial(tasks_in_turn, 50),
     "TRL's GRPOTrainer": list,
     "BERT, restarts of the rate": partial(_supervised, "bert", rate=partial(_restarts, 500)),
+    "hinge loss": hinge,
 }
 # These are only for measuring. Never change a rule to fit them.
 HELD_OUT: Kinds = {
@@ -327,7 +340,7 @@ HELD_OUT: Kinds = {
     "contrastive": contrastive,
     "tasks in turns of 200 steps": partial(tasks_in_turn, 200),
     "regression that fits, AdamW": partial(fitting, optim.AdamW, (8, 64, 64, 4)),
-    "hinge loss": hinge,
+    "triplet loss": triplets,
     "curriculum of lengths": partial(curriculum, "length"),
     "recommender": recommender,
     "gradual unfreezing": unfreezing,

@@ -15,6 +15,7 @@ from .rates import rates_of
 _DEEPER = "rank", "rate", "update", "overflow", "dead", "detached", "not_updating", "layer"
 _LASTING = "not_updating", "update", "dead", "detached", "zero_grad", "rank"
 _LOOKS_APART = 16  # steps; the evidence for a lasting trouble comes only now and then
+_CONTEXT = 32  # steps
 _UPDATES_APART = 256  # the same, for steps whose size hovers around the bar
 
 
@@ -47,8 +48,9 @@ class Ledger:
             if (new := finding_of(source, cause)).last_step <= self.judged:
                 continue
             same = [at for at, old in enumerate(self.entries) if _is_same(old, new)]
-            # Once a trouble's beginning has left the history, nothing shows whether it was one.
-            is_stale = cause.start == 0 and 1 < new.step <= self.judged - 128
+            # Once the steps before a trouble have left the history, nothing shows that it was one.
+            is_stale = cause.start < _CONTEXT and 1 < new.step <= self.judged - 2 * _CONTEXT
+            is_stale &= bool(history.steps[0] > 1)
             is_stale |= cause.began_earlier and self.judged > -math.inf
             if same and new.last_step > self.entries[same[-1]].last_step:
                 self.entries[same[-1]] = replace(self.entries[same[-1]], last_step=new.last_step)

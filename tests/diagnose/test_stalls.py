@@ -46,6 +46,17 @@ def test_a_run_that_has_stopped_learning_warns_once(change, kind, step):
     assert finding.certain and "has stopped learning" in finding.summary
 
 
+@pytest.mark.parametrize("period", [16, 128])
+def test_a_long_pause_after_short_ones_is_no_fact_once_those_have_left_the_history(period):
+    clipper = Clipper(holding(gradient := torch.ones(4)))
+    for step in range(400):  # as a hinge loss goes, whose margins are met more and more
+        gradient.fill_(step < 40 or (step < 140 and step % 5 == 0))
+        clipper.clip_()
+        if step % period == 6:  # so that one history begins with the last gradient
+            clipper.findings()
+    assert not clipper.findings()
+
+
 def test_one_frozen_layer_is_a_finding_and_no_warning():
     clipper, _, said = train(70, lambda model, step: bool(model[2].requires_grad_(step < 20)))
     assert (
