@@ -148,7 +148,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default="results/faults", help="for the histories")
     parser.add_argument("--tuning", action="store_true", help="the runs to set the rules on")
-    parser.add_argument("--seed", type=int, default=300, help="the first of the held-out runs")
+    parser.add_argument("--seed", type=int, default=600, help="the first of the held-out runs")
     parts = ["sound", "natural", "injected"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()

@@ -138,7 +138,7 @@ def _has_settled(logs: Tensor, past: Past) -> bool:
 def troubled_steps(logs: Tensor, refused: Tensor, first_step: int) -> Tensor:
     """`logs` ends in the total's column. The steps that were `refused` are trouble in any case."""
     peak = torch.full_like(logs[0], -math.inf)
-    troubled, start = refused.clone(), 0
+    troubled, start, is_early = refused.clone(), 0, True
     usuals: list[Tensor] = []
     sound: list[int] = []
     while start < len(logs):
@@ -150,9 +150,10 @@ def troubled_steps(logs: Tensor, refused: Tensor, first_step: int) -> Tensor:
                 sound, usuals = list(range(last.start, last.stop)), []
                 peak = logs[last].nan_to_num(-math.inf).amax(0)
                 past = _past_of(logs[sound[-USUAL_STEPS:]])
+            if is_early and not (is_early := first_step + start < _EARLY_STEPS):
+                del usuals[:-3]  # the norms of a model that had yet to learn are no measure
             usuals.append(past.usual)
             long_run = median(torch.stack(usuals[:: 1 + len(usuals) // 16]))
-            is_early = first_step + start < _EARLY_STEPS
             troubled[start:end] |= _stands_out(logs[start:end], past, long_run, peak, is_early)
             has_vanished = _have_vanished(logs[start - 1 : end], past)
             troubled[start:end] |= has_vanished

@@ -230,3 +230,9 @@ def test_a_slow_rise_in_a_long_history_takes_little_memory():
         start = origin._onset(logs, 16_000)
     assert abs(start - 10_000) < 50
     assert max(event.cpu_memory_usage for event in profile.events()) < 10e6
+
+
+def test_the_first_norms_of_a_new_model_are_no_measure_for_later_ones():
+    growth = 40 ** torch.linspace(0, 1, 30)  # as it begins to learn
+    norms = steady(0.1) * torch.cat([torch.ones(40), growth, torch.full((230,), 40)])[:, None]
+    assert not findings(history_of(norms, 0))
