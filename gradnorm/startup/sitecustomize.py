@@ -130,12 +130,12 @@ class _TorchFinder:
             return spec
 
         def exec_module(module: "Any") -> None:
-            del spec.loader.exec_module
+            vars(spec.loader).pop("exec_module", None)
             sys.meta_path[:] = [each for each in sys.meta_path if each is not self]
-            spec.loader.exec_module(module)
+            theirs(module)
             _set_triggers(module)
 
-        spec.loader.exec_module = exec_module
+        theirs, spec.loader.exec_module = spec.loader.exec_module, exec_module
         return spec
 
 
@@ -146,5 +146,8 @@ if __name__ == "sitecustomize":
         sys.modules[NAME] = _this
         sys.meta_path.insert(0, _TorchFinder())
         print_summaries_at_exit()
-    # Python runs only the first module of this name. If there is no other, it ignores the error.
-    __import__("sitecustomize")
+    try:
+        # Python runs only the first module of this name, and ignores the error if that is ours.
+        __import__("sitecustomize")
+    finally:  # that one may have put a finder of its own first, as tracers do
+        sys.meta_path.sort(key=lambda each: not isinstance(each, _TorchFinder))

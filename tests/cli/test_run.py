@@ -205,6 +205,26 @@ def test_another_node_needs_only_the_variables(tmp_path):
 
 
 @slow
+def test_a_sitecustomize_that_hooks_the_import_of_torch_works_beside_ours(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("""
+import sys
+from importlib.machinery import PathFinder
+
+class Tracer:
+    def find_spec(name, path=None, target=None):
+        if name == "torch":
+            execute = (spec := PathFinder.find_spec(name)).loader.exec_module
+            spec.loader.exec_module = lambda module: (execute(module), print("traced"))
+            return spec
+
+sys.meta_path.insert(0, Tracer)
+""")
+    (tmp_path / "job.py").write_text(f"{TRAIN}\ntrain()")
+    done = start(tmp_path, COMMAND, "run", "--guard", "job.py", PYTHONPATH=str(tmp_path))
+    assert done.stdout == f"traced\n{SURVIVED}\n"
+
+
+@slow
 def test_a_program_with_a_gradnorm_of_its_own_is_told(tmp_path):
     (tmp_path / "job.py").write_text(f"{TRAIN}\ntrain()"), (tmp_path / "gradnorm.py").touch()
     done = start(tmp_path, COMMAND, "run", "--guard", "job.py")
