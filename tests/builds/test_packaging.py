@@ -95,6 +95,7 @@ def test_a_git_url_without_cuda(checkout, tmp_path):
 
 
 @pytest.mark.nvcc
+@pytest.mark.slow
 def test_a_failed_cuda_compile_is_an_error(checkout):
     for source in [*checkout.glob("**/*.cpp"), *checkout.glob("csrc/cuda/*.cu")]:
         source.write_text("")  # empty files build in a moment, and the real ones in minutes

@@ -149,12 +149,12 @@ def add_another_batch(run):
     ("optimizers", "scaled", "how", "strided"),
     [
         ("sgd", False, "step", True),
-        ("sgd", True, "step", False),
         ("sgd", True, "unscale first", False),
-        ("sgd", True, "before_step", False),
         ("adamw", True, "step", False),
-        ("both", True, "step", False),
-        ("wrapper", True, "step", False),
+        pytest.param("sgd", True, "step", False, marks=pytest.mark.slow),
+        pytest.param("sgd", True, "before_step", False, marks=pytest.mark.slow),
+        pytest.param("both", True, "step", False, marks=pytest.mark.slow),
+        pytest.param("wrapper", True, "step", False, marks=pytest.mark.slow),
     ],
 )
 def test_one_process(optimizers, scaled, how, strided):
@@ -207,7 +207,9 @@ def test_a_retry_and_a_second_unscale_with_a_second_measuring_thread(two_threads
 
 
 @on(2, nccl=False)
-@pytest.mark.parametrize(("optimizers", "scaled"), [("sgd", False), ("adamw", True)])
+@pytest.mark.parametrize(
+    ("optimizers", "scaled"), [("sgd", False), pytest.param("adamw", True, marks=pytest.mark.slow)]
+)
 def test_one_of_two_ranks(ranks, optimizers, scaled):
     went_on = 0
     for call in count():

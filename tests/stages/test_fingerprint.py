@@ -61,6 +61,7 @@ def test_small_changes_show(device, first, step, bit):
     assert len(set(computed(tensor, flipped, swapped, negated))) == 4
 
 
+@pytest.mark.slow
 def test_any_flipped_bit_changes_the_sum_by_an_unforeseeable_amount():
     """Two faults hide each other only if their amounts cancel."""
     words = np.random.default_rng(0).integers(2**64, size=200_000, dtype=np.uint64)
