@@ -2,7 +2,7 @@
 .PHONY: test-trainers test-large-trainers test-trainers-on-gpusim test-old-trainers test-programs
 .PHONY: test-megatron
 
-TRAINER_TESTS := $(IN_VENV) OMP_NUM_THREADS=1 pytest -q -rs -m ''
+TRAINER_TESTS := $(IN_VENV) OMP_NUM_THREADS=1 python -m pytest -q -rs -m ''
 # Trainers pin or build much that their clipping does not need, so they come without it.
 INSTALL_INTO := $(IN_VENV) DS_BUILD_OPS=0 pip install -q --upgrade --no-deps --no-build-isolation --target
 OLD_DEEPSPEEDS := 0.16.9 0.18.9 0.19.9
