@@ -231,8 +231,8 @@ def triplets() -> list[Player]:
 
     def loss(_: int) -> Tensor:
         images = _images(2)[0]
-        three = images, images + 0.2 * torch.randn_like(images), images.roll(1, 0)
-        return functional.triplet_margin_loss(*map(model, three), margin=0.5)
+        near, far = images + 0.2 * torch.randn_like(images), images.roll(1, 0)
+        return functional.triplet_margin_loss(model(images), model(near), model(far), margin=0.5)
 
     return [Player(model, _adamw(model), loss)]
 
