@@ -21,6 +21,7 @@ from ..tracing import is_traced
 _KEY = -1  # among torch's hooks. Compiled code depends on the keys, so this one never changes.
 _lock = threading.RLock()
 _waiting: dict[int, "weakref.ref[Listener]"] = {}
+_exports: list[object] = []  # the captures that are running
 # The modules that compiled code calls. It runs no hook, so these are only seen as it is traced.
 compiled_modules: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
@@ -81,7 +82,7 @@ def _set_waiting(key: int, listener: "weakref.ref[Listener] | None" = None) -> N
         else:
             _waiting.pop(key, None)
         # Code that was compiled with the hook would be compiled again without it.
-        if _waiting or compiled_modules:
+        if (_waiting or compiled_modules) and not _exports:
             _hide_from_compile_warning()
             if torch_private.EXPORT in sys.modules:
                 _hide_from_export()
@@ -106,10 +107,12 @@ def _hide_from_export() -> None:
 
     def without_hook(capture: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with _lock:
-            torch_private.forward_pre_hooks.pop(_KEY, None)
+            _exports.append(capture)  # a listener that is collected meanwhile must not add it again
+            _set_waiting(0)
             try:
                 return capture(*args, **kwargs)
             finally:
+                _exports.pop()
                 _set_waiting(0)
 
     torch_private.wrap_export_capture(without_hook)

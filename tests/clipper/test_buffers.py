@@ -15,7 +15,8 @@ from torch import nn, optim
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from gradnorm import _C, Clipper, MasterGrads
+from gradnorm import _C, Clipper, MasterGrads, torch_private
+from gradnorm.model import forwards
 from gradnorm.policies import SkipSpikes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:gradnorm. At step")
@@ -383,6 +384,18 @@ def test_a_list_finds_a_model_that_is_run_through_a_method():
     clipper, before = Clipper([*model.parameters()]), statistics(model)
     model.loss(torch.full((3, 2), math.nan)).backward()
     assert clipper.clip_().skipped and torch.equal(statistics(model), before)
+
+
+def test_a_listener_that_ends_during_an_export_does_not_bring_the_hook_back(monkeypatch):
+    wrappers, clippers = [], [Clipper(network()), Clipper(network())]
+    monkeypatch.setattr(torch_private, "wrap_export_capture", wrappers.append)
+    forwards._hide_from_export.__wrapped__()
+
+    def capture():
+        forwards.Listener().listen(True)  # and it is freed at once
+        return [*torch_private.forward_pre_hooks]
+
+    assert wrappers[0](capture) == [] and torch_private.forward_pre_hooks and clippers
 
 
 def test_a_strict_export_is_left_alone():
