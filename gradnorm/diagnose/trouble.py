@@ -38,6 +38,7 @@ _LONE_SPIKES = (
 _FALL, _SHARE_FALLEN = math.log(100), 0.1
 # A new model's norms grow many times over as it begins to learn, so a slow rise must be larger.
 _EARLY_STEPS, _EARLY_GROWTH = 128, math.log(10)
+_TAKE_OFF = math.log(4)  # of the total norm, over those steps
 _FORGETTING = math.log(2) / 64  # the highest norm so far counts for half after 64 steps
 _DIP, _BURST = math.log(16), math.log(20)  # below its own peak, and in usual total norms
 _STEADY = math.log(1.25)
@@ -150,7 +151,8 @@ def troubled_steps(logs: Tensor, refused: Tensor, first_step: int) -> Tensor:
                 sound, usuals = list(range(last.start, last.stop)), []
                 peak = logs[last].nan_to_num(-math.inf).amax(0)
                 past = _past_of(logs[sound[-USUAL_STEPS:]])
-            if is_early and not (is_early := first_step + start < _EARLY_STEPS):
+            was_early, is_early = is_early, first_step + start < _EARLY_STEPS
+            if was_early > is_early and usuals and past.usual[-1] - usuals[0][-1] > _TAKE_OFF:
                 del usuals[:-3]  # the norms of a model that had yet to learn are no measure
             usuals.append(past.usual)
             long_run = median(torch.stack(usuals[:: 1 + len(usuals) // 16]))
