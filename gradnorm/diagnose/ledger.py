@@ -15,8 +15,8 @@ from .rates import rates_of
 _DEEPER = "rank", "rate", "update", "overflow", "dead", "detached", "not_updating", "layer"
 _LASTING = "not_updating", "update", "dead", "detached", "zero_grad", "rank"
 _LOOKS_APART = 16  # steps; the evidence for a lasting trouble comes only now and then
-_CONTEXT = 32  # steps
 _UPDATES_APART = 256  # the same, for steps whose size hovers around the bar
+_CONTEXT = 32  # steps before a trouble, without which it cannot be judged
 
 
 def _is_same(old: Finding, new: Finding) -> bool:

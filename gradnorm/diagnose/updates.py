@@ -113,9 +113,8 @@ def _large_eps(history: History) -> list[Cause]:
     )
     evidence = {at: f"its gradient's elements are about {typical[at]:.1g}" for at in columns}
     cause = Cause("not_updating", 0, len(history.steps) - 1, text, evidence)
-    is_later = bool(
-        history.still[:1].isfinite().any()
-    )  # when gradients may have fallen as it learnt
+    # After a run's first sample, the gradients may have fallen because the model has learnt.
+    is_later = bool(history.still[:1].isfinite().any())
     return [cause._replace(certain=not is_later, began_earlier=is_later)]
 
 
