@@ -254,8 +254,9 @@ def test_memory_that_is_reused_while_another_stream_reads_it(recorded):
 
 
 def test_a_race_between_the_branches_of_a_graph(values):
-    side = torch.cuda.Stream()
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+    # torch deals streams out of a small pool, so its own one for captures may be `side` again.
+    main, side = torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=main):
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             values.neg_()
