@@ -231,6 +231,43 @@ def is_under_join(ddp: Any) -> bool:
     return bool(ddp._join_config.enable)
 
 
+def is_coalescing() -> bool:
+    """Whether collectives are being batched, so that one more would join their batch."""
+    return bool(torch.distributed.distributed_c10d._world.pg_coalesce_state)
+
+
+# The methods of a process group that torch.distributed calls. Each torch has some of these names.
+_COLLECTIVES = (
+    *("allgather", "_allgather_base", "all_gather_single", "gather", "gather_single"),
+    *("allreduce", "reduce", "reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
+    *("alltoall", "alltoall_base", "all_to_all_single"),
+    *("barrier", "monitored_barrier", "broadcast", "scatter"),
+)
+
+
+def watch_collectives(before: Callable[[str, Any], None]) -> Callable[[], None]:
+    """Call `before(name, group)` ahead of each collective from Python. Returns what ends that."""
+    kind = torch.distributed.ProcessGroup
+    originals = {name: method for name, method in vars(kind).items() if name in _COLLECTIVES}
+
+    def watched(name: str) -> Callable[..., Any]:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            before(name, self)
+            return originals[name](self, *args, **kwargs)
+
+        # For a subclass, pybind11 would call this again without end, unless it has that name.
+        method.__code__ = method.__code__.replace(co_name=name)
+        return method
+
+    def stop() -> None:
+        for name, original in originals.items():
+            setattr(kind, name, original)
+
+    for name in originals:
+        setattr(kind, name, watched(name))
+    return stop
+
+
 def has_communicator(group: Any, device_type: str) -> bool:
     """Whether a collective would find the group set up. NCCL does that at its first use."""
     backend = group._get_backend(torch.device(device_type))

@@ -24,6 +24,7 @@ from ..stepping.step import Stepper
 from ..stepping.wrappers import unwrap
 from ..tensors import presence, stepped_parameters, unwrapped
 from ..torch_private import current_backward_id
+from .absence import Debts
 from .adamw import Borrowed
 from .layout import has_other_ranks
 from .scout import Scout
@@ -102,6 +103,7 @@ class Guard:
 
     def __init__(self, folder: Path, summary: Summary, on_pass: Callable[[], None]) -> None:
         self.folder, self.summary, self.scout = folder, summary, Scout(on_pass)
+        self.debts = Debts()
         self._counts: weakref.WeakKeyDictionary[Any, dict[frozenset[int], _Count]]
         self._counts = weakref.WeakKeyDictionary()  # by the first module, and the parameters' ids
         self._starts: deque[float] = deque(maxlen=_MOST_LOGS)  # the times of the latest Watches
@@ -165,7 +167,13 @@ class Guard:
         self._starts.append(now)
         folder = self.folder if is_rare else None
         watch = Watch(
-            team, scout, self.summary, folder=folder, first_step=first_step, earlier=earlier
+            team,
+            scout,
+            self.summary,
+            self.debts,
+            folder=folder,
+            first_step=first_step,
+            earlier=earlier,
         )
         for each, count in zip(team, counts):
             own, count.steps = member_of(each), first_step

@@ -144,6 +144,7 @@ def switch_off() -> None:
         _undo.pop()()
     if Settings.guard:
         Settings.guard.scout.stop()
+        Settings.guard.debts.close()
     Settings.guard, Settings.adamw, reads.are_kept = None, False, False
     reads.known.clear()
     reads.unused.clear()

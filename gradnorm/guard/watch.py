@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,15 @@ from torch.optim import Optimizer
 
 from ..clipper.clipper import Clipper, parts_of
 from ..model.buffers import Buffers
+from ..model.owners import weights_of
 from ..model.sources import Stepped
 from ..stages import reads
 from ..stepping.details import Details
 from ..stepping.plan import CLOSURE, DECIDE, Call, Guarded
 from ..stepping.step import GaveUp, Stepper
 from ..tensors import is_capturing, stepped_parameters
-from .absence import Absence
-from .layout import replicas_for
+from .absence import Debt, Debts
+from .layout import has_other_ranks, replicas_for
 from .scout import Scout
 from .summary import Summary, Tally
 
@@ -47,19 +49,21 @@ class Watch:
     """
 
     stepper: Stepper | None = None
-    _absence: Absence | None = None
+    _debt: Debt | None = None
 
     def __init__(
         self,
         optimizers: Sequence[Optimizer],
         scout: Scout,
         summary: Summary,
+        debts: Debts,
         *,
         folder: Path | None,
         first_step: int,
         earlier: Iterable[Buffers],
     ) -> None:
         self._team, self._folder, self._summary = _Team(optimizers), folder, summary
+        self._debts = debts
         self._name = " and ".join(type(each).__name__ for each in optimizers)
         self._roots = scout.roots_of(stepped_parameters(optimizers))
         self._stage, self._first_step = scout.stage_of(self._roots), first_step
@@ -90,8 +94,10 @@ class Watch:
         stepper.pairings.warnings.given |= {"lost updates", "max_norm"}
         stepper.state.count_from(self._first_step)
         self._tally = Tally(clipper, self._summary, is_guarding=self.may_skip)
-        ddps = stepper.model.parameters.local.holders.ddps
-        self._absence = Absence(stepper, ddps[0]) if ddps else None
+        if self.may_skip and has_other_ranks() and self.roots:
+            module = [*stepper.model.parameters.local.holders.ddps, *self.roots][0]
+            own = weights_of(stepped_parameters(self._team.members))
+            self._debt = self._debts.add(module, {id(getattr(p, "flat", p)) for p in own})
         self.stepper, self._is_first = stepper, True
 
     def _step_down(self, refusal: Exception) -> None:
@@ -99,7 +105,9 @@ class Watch:
         if self.stepper:
             self._first_step = self.stepper.state.steps
         could_skip, self.may_skip, self.stepper = self.may_skip, False, None
-        self._absence = None
+        if self._debt:
+            self._debts.cancel(self._debt)
+        self._debt = None
         if could_skip:
             try:
                 self._start(replicas=False)
@@ -133,15 +141,16 @@ class Watch:
             call = Call(CLOSURE if goes_on else DECIDE, loss_scale, optimizer=self._team.members)
             call.repeat, call.guarded = repeat or 0, guarded
             try:
-                details = stepper.step(call)[0]
+                with self._debts.paid_by_step(self._debt) if self._debt else nullcontext():
+                    details = stepper.step(call)[0]
             except _REFUSALS as refusal:
                 if isinstance(refusal, GaveUp) or stepper.state.unfinished:
                     raise
                 self._step_down(refusal)
                 continue
             self._is_first = False
-            if self._absence:
-                self._absence.owes_all_reduce = False
+            if self._debt:
+                self._debt.join = stepper.latest_join
             if whole_scale is None:  # under a loss scale, a program drops overflows as a routine
                 dropped = self._tally.dropped
                 dropped.collect(stepper.model.parameters, details, stepper.state.steps - 1)

@@ -19,7 +19,7 @@ from ..stages import reads
 from ..stages.apply import apply
 from ..stages.decide import Proposal
 from ..stages.gather import gather, place_on
-from ..stages.join import Joined, Terms, raise_unless_ok, read_header
+from ..stages.join import Groups, Joined, Terms, raise_unless_ok, read_header
 from ..stages.late_faults import LateFaults
 from ..stages.measure import ChunkNorms
 from ..stages.statistics import join_no_tallies, join_tallies, measure_with_statistics
@@ -68,7 +68,7 @@ class Stepper:
     # All but the guard's, which stands aside for them.
     of_users: ClassVar[WeakSet["Stepper"]] = WeakSet()
     observer: Observer
-    latest_terms: Terms | None = None  # of the all-reduce, across ranks
+    latest_join: tuple[Groups, Terms, torch.device] | None = None  # of the all-reduce
     must_raise = False  # whether the latest step has found NaN or inf under on_nonfinite="raise"
 
     def __init__(self, model: FollowedModel) -> None:
@@ -131,7 +131,7 @@ class Stepper:
 
         gathered = plan.gathered
         assert gathered
-        terms = self.latest_terms = self._terms(plan) if gathered.topology.groups else None
+        terms = self._terms(plan) if gathered.topology.groups else None
         is_empty = gathered.missing == len(gathered.tensors)
         if is_empty and not (terms or guarded):
             warn_user(_NO_GRADIENTS)
@@ -151,6 +151,7 @@ class Stepper:
             details.others = list(pipeline.labels[known:]), measured.norms[known:]
 
         if terms:
+            self.latest_join = gathered.topology.groups, terms, gathered.near
             late_faults, waits = self._late_faults, self._waits_anyway(plan.call)
             is_partial = gathered.shards is not None and bool(gathered.shards.partial)
             joined = pipeline.join(gathered, measured, terms, begun, waits=waits, tail=tail)

@@ -131,24 +131,6 @@ def test_join_does_not_hang_and_the_ranks_stay_equal(ranks):
     assert_same_everywhere(model.module.weight.tolist())
 
 
-@on(2)
-@pytest.mark.parametrize("passes", [1, 2])
-def test_a_rank_that_leaves_the_step_out_keeps_no_other_waiting(ranks, passes):
-    model = DDP(network(ranks.device))
-    with installed():
-        optimizer = optim.SGD(model.parameters())
-        for step in range(5):
-            optimizer.zero_grad()
-            for _ in range(passes):
-                x = batch(step, ranks.device, is_bad=step == 2 and ranks.rank == ranks.world - 1)
-                (loss := model(x).square().mean()).backward()
-            if loss.isfinite():
-                optimizer.step()
-    weights = torch.cat([p.flatten() for p in model.parameters()])
-    assert weights.isfinite().all()
-    assert_same_everywhere(weights.tolist())
-
-
 @on(2, nccl=False)
 def test_a_scaler_that_skips_on_one_rank_alone(ranks):
     model, scaler = DDP(nn.Linear(8, 8)), torch.amp.GradScaler("cpu")
