@@ -2,7 +2,7 @@ PYTHON ?= python3
 OUT ?= results/gpu-check
 VENV := .venv
 NATIVE = $(shell find csrc gradnorm tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-SOURCES := pyproject.toml setup.py $(shell find csrc -type f) $(addprefix gradnorm/reader/,interface.h linked.cpp)
+SOURCES := pyproject.toml setup.py $(shell find csrc -type f) $(wildcard gradnorm/reader/*.h gradnorm/reader/*.cpp)
 IN_VENV := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 

@@ -17,6 +17,7 @@ from torch.optim import LBFGS, Optimizer
 from .. import _C
 from ..model.buffers import Buffers
 from ..model.owners import weights_of
+from ..stages import reads
 from ..stepping.details import Details
 from ..stepping.schedules import steps_taken_by
 from ..stepping.seen import SeenGradients
@@ -110,6 +111,7 @@ class Guard:
 
     def decide(self, optimizer: Optimizer, **figures: Any) -> Details | None:
         """Return the decision on the present gradients, or None if the guard has no say."""
+        reads.end_watch()
         if has_own_clipper(optimizer) or self._is_inside_backward(optimizer):
             self.scout.done_with(optimizer)
             return None

@@ -146,5 +146,6 @@ def switch_off() -> None:
         Settings.guard.scout.stop()
         Settings.guard.debts.close()
     Settings.guard, Settings.adamw, reads.are_kept = None, False, False
+    reads.end_watch()
     reads.known.clear()
     reads.unused.clear()

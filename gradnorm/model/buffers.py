@@ -22,6 +22,8 @@ from .forwards import WeakHook
 
 _TRIAL_STEPS = 4  # a buffer is saved until its values have stayed the same for so long
 _LONGEST_STATISTIC = 1 << 16  # elements
+# A lazy norm layer sets these and overwrites them in one pass, so they are never seen.
+_FIRST_STATISTICS = {"running_mean": 0, "running_var": 1}
 
 
 def _memory_of(tensor: Tensor) -> Tensor:
@@ -46,6 +48,7 @@ class _Buffer:
     earlier: Any = None  # the bytes to go back to, or None
     is_written: bool = False  # whether forward passes are known to write it
     is_replaced: bool = False  # whether one has put another tensor in its place in this step
+    was_lazy: bool = False  # whether it has been uninitialized, until it gets earlier values
     trial: int = _TRIAL_STEPS
     fingerprint: int | None = None
     attributes: Any = None  # of its module, when it was last saved
@@ -56,6 +59,7 @@ class _Buffer:
         # A scripted module's stand-in for the dict has no `get`.
         tensor = held[self.key] if self.key in held else None  # noqa: SIM401
         if type(tensor) is not Tensor:
+            self.was_lazy = isinstance(tensor, nn.UninitializedBuffer)
             (tensor,) = unwrapped([tensor])
         is_same = tensor is self.tensor
         if is_same and self.stamp and self.stamp == (version_of(tensor), tensor.data_ptr()):
@@ -262,6 +266,9 @@ class Buffers:
             elif each.earlier is None:
                 with torch.inference_mode(False):
                     each.earlier = each.memory.clone()
+                if each.was_lazy and each.key in _FIRST_STATISTICS:
+                    each.earlier.view(each.tensor.dtype).fill_(_FIRST_STATISTICS[each.key])
+                each.was_lazy = False
                 each.is_replaced, each.attributes = False, each.is_persistent or each.host_state()
         self.saved = [each for each in self.all if each.earlier is not None]
         self._caches = [each for each in self.saved if not each.is_persistent]

@@ -9,15 +9,23 @@ from .. import _C, arguments
 from . import build
 
 LINKED, DLPACK = READERS = "linked", "dlpack"
+_linked: ctypes.PyDLL | None = None
 
 
 def use(name: str) -> None:
     """Make every later call use this reader. Raises an OSError if the linked one does not load."""
-    address = 0
+    global _linked
+    address, library = 0, None
     if name == LINKED:
         library = ctypes.PyDLL(str(build.HERE / build.file_name()))
         address = ctypes.addressof(ctypes.c_char.in_dll(library, "gradnorm_reader"))
     _C.use_reader(address)
+    _linked = library
+
+
+def watch_operators(begins: bool) -> bool:
+    """Begin or end a watch. Returns whether the last one is sure that no gradient was written."""
+    return _linked is not None and bool(_linked.gradnorm_watch_operators(begins))
 
 
 def in_use() -> str:

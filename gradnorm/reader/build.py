@@ -14,13 +14,14 @@ from pathlib import Path
 import torch
 
 HERE = Path(__file__).parent
+SOURCES = "interface.h", "linked.cpp", "operators.h"
 
 
 def file_name() -> str:
     """Return the library's name, which holds all that it must match, so that no other is loaded."""
     version = torch.version
     identity = torch.__version__, version.git_version, version.cuda, version.hip, version.debug
-    sources = b"".join((HERE / name).read_bytes() for name in ("interface.h", "linked.cpp"))
+    sources = b"".join((HERE / name).read_bytes() for name in SOURCES)
     checksums = zlib.crc32(repr(identity).encode()), zlib.crc32(sources)
     python = sys.implementation.cache_tag + sys.abiflags
     return f"linked-{checksums[0]:08x}{checksums[1]:08x}-{python}.so"

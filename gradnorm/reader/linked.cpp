@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "interface.h"
+#include "operators.h"
 
 namespace gradnorm {
 namespace {

@@ -2,6 +2,7 @@
 
 A clip spreads one NaN to all gradients, and a clamp hides an inf. So the guard needs the norms from
 before that write, and has no read of its own to make. They hold until anyone else writes.
+A version counter shows most writes. Where one could have gone past it, the guard reads again.
 """
 
 import math
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _C
+from .. import _C, reader
 from ..backends.torch_ops import combine
 from ..tensors import is_capturing, is_wrapper, move, upload, upload_ints
 from .gather import Gathered, gather
@@ -32,6 +33,7 @@ class _Read:
         self.chunks, self.p, self.keys = measured.chunks, p, keys
         self.factors: deque[Tensor] = deque(maxlen=8)  # what the writes since were worked out from
         self.is_used = False  # by a step
+        self.gaps = -1  # `_gaps`, when its clip ended
         self.has_write = False  # without one, the script may be about to mend a NaN through `.data`
         self.on_free = weakref.ref(first.untyped_storage(), self._forget)
 
@@ -46,6 +48,13 @@ are_kept = False
 known: dict[bytes, tuple[tuple[_Read, int], int]] = {}
 # The latest clips that no step has followed up: the ids of their parameters, and the entries.
 unused: deque[tuple[list[int], list[Any]]] = deque(maxlen=8)
+_gaps = 0  # counts the times that a gradient may have been written unseen, as through `.data`
+
+
+def end_watch() -> None:
+    """End the watch over the program's operators, which began as its latest clip returned."""
+    global _gaps
+    _gaps += not reader.watch_operators(False)
 
 
 def _keys_of(gathered: Gathered) -> list[Any]:
@@ -76,6 +85,7 @@ class Clip:
     """One call of a drop-in. `gradients` are the script's, and `gathered` has their local parts."""
 
     def __init__(self, gradients: Sequence[Any], gathered: Gathered) -> None:
+        end_watch()
         self._gradients, self._gathered = gradients, gathered
         self._keys = _keys_of(gathered)
         self._entries = _still_valid(self._keys, gradients)
@@ -111,6 +121,8 @@ class Clip:
         for read in {entry[0] for entry in self._entries if entry}:
             read.factors += factors
             read.has_write |= limit is not None or norm is not None
+            read.gaps = _gaps if read.gaps < 0 else read.gaps
+        reader.watch_operators(True)
 
 
 def _by_slot(entries: list[Any], reads: list[_Read], rest: Measured | None, device: Any) -> Tensor:
@@ -161,6 +173,10 @@ def take(gradients: Sequence[Any], gathered: Gathered, p: float) -> Measured | N
         if factor is not total:
             is_sound = move(factor, device).reshape(()).isfinite()
             total = total.where(is_sound | total.isnan(), math.inf)
+    if any(read.gaps != _gaps for read in reads):
+        now: Any = measure(gathered, p, per_tensor=True)
+        is_spoiled = total.isfinite() & ~now.total.isfinite()
+        total, norms = now.total.where(is_spoiled, total), now.norms.where(is_spoiled, norms)
     chunks = [pair for each in (*reads, rest) if each for pair in each.chunks]
     return Measured(total, total, norms, ChunkNorms(chunks))
 

@@ -6,11 +6,13 @@ import math
 import pickle
 import threading
 import weakref
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 from guarding import Spoiler, assert_same_bits, batch, installed, network, values_of
+from readers import needs_linked, using
 from syncs import count_syncs, no_sync
 from torch import nn, optim
 from torch.nn import utils
@@ -126,6 +128,7 @@ def test_what_a_clip_has_spread_or_hidden_is_named_where_it_began(name, factor, 
     assert "reached 4 of 6 gradients" in found.summary and found.summary in run.summary
 
 
+@needs_linked
 @pytest.mark.parametrize("name", CLIPS)
 def test_the_gradients_are_read_once_and_recorded_as_they_were_before_the_clip(name, monkeypatch):
     model, read, measure = network(), [], CpuKernels.measure
@@ -140,7 +143,9 @@ def test_the_gradients_are_read_once_and_recorded_as_they_were_before_the_clip(n
         model(batch(0)).square().mean().backward()
         p = math.inf if name == "inf-norm" else 2
         norms = torch.stack([each.grad.double().norm(p) for each in model.parameters()])
-        CLIPS[name](model), optimizer.step()
+        CLIPS[name](model)
+        assert torch.ones(()).add_(1).isfinite()  # scripts look at single numbers here
+        optimizer.step()
         counts = [read.count(each.grad.data_ptr()) for each in model.parameters()]
     assert counts == [2 if name == "value, then norm" else 1] * 6  # that norm is of other values
     history = run.runs[0].history
@@ -165,6 +170,55 @@ def test_a_nan_that_comes_after_the_clips_read_is_seen(change):
             utils.clip_grads_with_norm_(model.parameters(), 1.0, norm)
         optimizer.step()
     assert_same_bits(values_of(model), before)
+
+
+UNCOUNTED_WRITES = {
+    "in place": lambda gradient: gradient.data.div_(0),
+    "one element": lambda gradient: gradient.data.view(-1).__setitem__(0, math.nan),
+    "foreach": lambda gradient: torch._foreach_mul_([gradient.data], math.nan),
+    "out": lambda gradient: torch.mul(gradient, math.inf, out=gradient.data),
+    "NumPy": lambda gradient: gradient.numpy().fill(math.nan),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param("linked", marks=needs_linked), "dlpack"])
+@pytest.mark.parametrize("write", UNCOUNTED_WRITES)
+@pytest.mark.parametrize("clip", ["norm", "each alone"])
+def test_a_nan_that_no_version_counter_shows_is_seen_after_a_clip(name, write, clip):
+    def clip_and_write(model):
+        CLIPS[clip](model)
+        if model[2].factor != 1:
+            UNCOUNTED_WRITES[write](model[4].bias.grad)
+        CLIPS[clip](model[0])  # a later clip of others must not hide it
+
+    with installed(guard=False):
+        expected = train(optim.AdamW, clip_and_write, left_out=[4])
+    with using(name), installed() as run:
+        assert_same_bits(train(optim.AdamW, clip_and_write, bad=[4], factor=2), expected)
+    assert [(each.step, each.suspects) for each in run.findings] == [(4, ["4.bias"])]
+
+
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_such_a_write_to_a_single_number_is_seen_without_a_sync(place):
+    scale = nn.Parameter(torch.ones((), device=place))
+    with installed() as run:
+        optimizer = optim.SGD([scale], 0.5, fused=True)
+        for factor in 1, math.nan, 1:
+            (4 * scale).backward()
+            with no_sync() if scale.is_cuda else nullcontext():
+                utils.clip_grad_norm_(scale, 1), scale.grad.data.mul_(factor)
+                optimizer.step(), optimizer.zero_grad()
+    assert scale.item() == pytest.approx(0, abs=1e-6) and "skipped 1." in run.summary
+
+
+def test_a_script_that_reads_its_gradients_after_the_clip_has_their_earlier_norm_recorded():
+    model = network()
+    with installed() as run:
+        optimizer = optim.SGD(model.parameters())
+        model(batch(0)).square().sum().backward()
+        before = torch.cat([p.grad.double().flatten() for p in model.parameters()]).norm().item()
+        by_norm(model), [p.grad.data.norm() for p in model.parameters()], optimizer.step()
+    assert before > 1 and run.runs[0].history.total_norm.item() == pytest.approx(before, 1e-6)
 
 
 @pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -288,6 +342,34 @@ def test_a_closure_is_guarded_and_its_loss_returned(make):
     with installed() as run:
         assert_same_bits(with_closures(bad=[0, 3]), expected)
     assert [each.step for each in run.findings] == [0, 3] and "guarded 5 steps" in run.summary
+
+
+def test_a_sam_in_two_calls_that_keeps_the_weights_it_came_from():
+    def climb(model):
+        kept = [(p, p.data.clone()) for p in model.parameters()]
+        for p, _ in kept:
+            p.data.add_(p.grad, alpha=0.05)
+        model.zero_grad(), model(batch(9)).square().mean().backward()
+        for p, weight in kept:
+            p.data = weight
+
+    with installed(guard=False):
+        expected = train(optim.AdamW, climb, left_out=[0, 3])
+    with installed():
+        assert_same_bits(train(optim.AdamW, climb, bad=[0, 3]), expected)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_lazy_batch_norm_whose_first_batch_is_bad(is_loaded):
+    model, plain = nn.LazyBatchNorm1d(), nn.BatchNorm1d(8)
+    if is_loaded:
+        plain(batch(1))
+    with installed():
+        optimizer = optim.SGD(model.parameters())
+        if is_loaded:
+            model.load_state_dict(plain.state_dict())
+        model(batch(0, is_bad=True)).square().sum().backward(), optimizer.step()
+    assert_same_bits(values_of(model), values_of(plain))
 
 
 def scaled(make, *, unscales, device="cpu", bad=()):

@@ -5,13 +5,13 @@ import os
 import shutil
 import warnings
 import weakref
-from contextlib import contextmanager
 
 import oracle
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from readers import needs_linked, using
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
@@ -19,20 +19,6 @@ from torch.testing._internal.two_tensor import TwoTensor
 import gradnorm
 from gradnorm import _C, reader
 from gradnorm.reader import build
-
-needs_linked = pytest.mark.skipif(
-    reader.in_use() != reader.LINKED, reason="needs `gradnorm build-reader`"
-)
-
-
-@contextmanager
-def using(name):
-    before = reader.in_use()
-    reader.use(name)
-    try:
-        yield
-    finally:
-        reader.use(before)
 
 
 class Subclass(torch.Tensor):
@@ -217,9 +203,9 @@ def test_another_build_of_torch_does_not_load_it(monkeypatch, field):
 def test_a_failed_build_says_so_and_leaves_nothing(monkeypatch, tmp_path, capsys):
     from gradnorm.cli import build_reader
 
-    for name in ("interface.h", "linked.cpp"):
+    for name in build.SOURCES:
         shutil.copy(build.HERE / name, tmp_path)
     monkeypatch.setattr(build, "HERE", tmp_path)
     monkeypatch.setenv("CXX", "false")
     assert build_reader.run() == 1 and "works without it" in capsys.readouterr().err
-    assert len(list(tmp_path.iterdir())) == 2
+    assert sorted(each.name for each in tmp_path.iterdir()) == sorted(build.SOURCES)
