@@ -159,6 +159,14 @@ def cells_of_own_step(kind: type) -> tuple[Any, list[Any]]:
 
 # Unlike the public decorator, torch's own does not import Dynamo, which takes a second.
 without_dynamo = getattr(torch, "_disable_dynamo", torch.compiler.disable)
+_frames = find("torch._C._dynamo.eval_frame", "the guard of a compiled model across ranks")
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """Dynamo may still trace it inside another function, which `without_dynamo` would split."""
+    skip = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(skip, skip))
+
 
 _FEATURE = "looking into nested state and outputs"
 keystr = find("torch.utils._pytree.keystr", _FEATURE)

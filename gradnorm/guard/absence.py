@@ -29,8 +29,10 @@ from ..tensors import is_capturing
 from ..torch_private import (
     current_backward_id,
     find_tensors,
+    is_accumulating_backward,
     is_coalescing,
     is_under_join,
+    never_compile_alone,
     watch_collectives,
     without_dynamo,
 )
@@ -54,6 +56,7 @@ class Debt:
         self.groups: set[Any] = set()
         self.collectives: int | None = None
         self.most_before_step = 0
+        never_compile_alone(WeakHook.__call__)  # or it would do nothing on a compiled wrapper
         self.hooks = [
             module.register_forward_pre_hook(WeakHook(self._before_forward), prepend=True),
             module.register_forward_hook(WeakHook(self._after_forward, with_output=True)),
@@ -74,10 +77,13 @@ class Debt:
         if is_ddp and (is_under_join(module) or not module.require_backward_grad_sync):
             return
 
+        known = [module.process_group] if is_ddp else []  # DDP reduces in C++, out of sight
+
         def in_backward(_: Tensor) -> None:
+            if not is_accumulating_backward():  # one rank may call `autograd.grad` by itself
+                return
             if self.join and self not in self._debts.unpaid:
-                # DDP reduces in C++, and over all ranks. FSDP's reductions can be seen.
-                self.groups = {dist.group.WORLD} if is_ddp else set()
+                self.groups = set(known)
                 self._debts.unpaid.add(self)
             self.collectives = 0
 
@@ -170,16 +176,12 @@ class Debts:
             for debt in [*self.unpaid] if "reduce" in name else ():
                 debt.groups.add(group)
             return
-        if self._is_busy or is_coalescing() or not dist.is_initialized():
+        # Only a collective of all ranks, in the thread that trains, has one place on all.
+        is_everywhere = dist.is_initialized() and group.size() == dist.get_world_size()
+        if self._is_busy or is_coalescing() or not is_everywhere:
             return
         for debt in [*self._in_order.values()]:
-            # Only a collective of all ranks, in the thread that trains, has one place on all.
-            is_everywhere = group.size() == dist.get_world_size()
-            if (
-                is_everywhere
-                and debt.thread == threading.get_ident()
-                and debt.collectives is not None
-            ):
+            if debt.collectives is not None and debt.thread == threading.get_ident():
                 debt.collectives += 1
                 if debt in self.unpaid and debt.collectives > debt.most_before_step:
                     self.pay_up_to(debt)

@@ -13,6 +13,7 @@ from syncs import no_sync
 from torch import nn, optim
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 WRAPPERS = {
@@ -20,6 +21,7 @@ WRAPPERS = {
     "FSDP1": lambda model, ranks: FSDP(model, device_id=model[0].weight.device),
     "FSDP2": lambda model, ranks: fully_shard(model, mesh=grid(ranks, "dp")),
     "HSDP": lambda model, ranks: fully_shard(model, mesh=grid(ranks, "copies", "dp")),
+    "compiled DDP": lambda model, ranks: torch.compile(DDP(model), backend="eager"),
 }
 
 
@@ -86,6 +88,11 @@ def test_the_run_ends_as_if_the_bad_steps_had_not_been(ranks, name, passes, afte
 )
 def test_the_programs_own_collectives_around_the_step(ranks, name, before, after):
     assert_survives(ranks, name, before=before, after=after)
+
+
+@on(2, nccl=False)
+def test_a_compiled_wrapper(ranks):
+    assert_survives(ranks, "compiled DDP", passes=2, after="logs")
 
 
 @on(4, nccl=False)
@@ -163,6 +170,38 @@ def test_collectives_that_are_not_all_ranks_own_or_are_batched(ranks):
                 dist.broadcast(sent := torch.tensor(ranks.rank + 5), 0)
             optimizer.step(), saver.join()
             assert sent == 5
+    assert "guarded 3 steps" in run.summary
+
+
+@on(2, nccl=False)
+def test_a_gradient_of_the_input_on_one_rank_alone(ranks):
+    model = DDP(nn.Linear(8, 8))
+    with installed() as run:
+        optimizer = optim.SGD(model.parameters())
+        for step in range(4):
+            model(batch(step)).sum().backward(), optimizer.step()
+            if step > 1 and not ranks.rank:
+                torch.autograd.grad(model(x := batch(9).requires_grad_()).sum(), x)
+            logs(model, ranks)
+    assert "guarded 4 steps" in run.summary
+
+
+@on(4, nccl=False)
+@pytest.mark.parametrize("name", ["DDP", "FSDP2"])
+def test_stages_take_their_passes_in_different_orders(ranks, name):
+    mesh, model = grid(ranks, "pp", "dp"), nn.Linear(8, 8)
+    if name == "DDP":
+        model = DDP(model, process_group=mesh["dp"].get_group())
+    else:
+        fully_shard(model, mesh=mesh["dp"])
+    index, group = mesh["pp"].get_local_rank(), mesh["pp"].get_group()
+    with installed() as run:
+        optimizer = optim.SGD(model.parameters())
+        stage = PipelineStage(model, index, 2, torch.device("cpu"), group=group)
+        schedule = Schedule1F1B(stage, 4, nn.functional.mse_loss)
+        for step in range(3):
+            schedule.step(target=batch(9)) if index else schedule.step(batch(step))
+            optimizer.step(), logs(model, ranks)
     assert "guarded 3 steps" in run.summary
 
 
