@@ -20,7 +20,8 @@ CORE_TESTS := $(addprefix $(TESTS)/,stages dropin clipper policies checks distri
 	backends/test_interpreter.py master/test_master.py master/test_master_ddp.py \
 	integrations/test_install.py integrations/test_fsdp1.py optim/test_adamw.py \
 	optim/test_adamw_dtensor.py diagnose/test_diagnosis.py diagnose/test_explain.py \
-	diagnose/test_locate.py)
+	diagnose/test_locate.py guard/test_guard_steps.py guard/test_guard_ranks.py \
+	guard/test_guard_adamw.py guard/test_absent_ranks.py)
 # One instruction set, and none of the long tests about arithmetic alone.
 CORE_SELECTION := not (avx or unforeseeable or beyond_32_bits)
 
