@@ -17,11 +17,11 @@ PROGRAM_ray := ray==2.61.0
 test-programs: $(foreach each,trl ultralytics ms-swift ray,build/programs/$(each)/installed) $(VENV)/built
 	$(TRAINER_TESTS) tests/guard/test_real_programs.py
 
-SITE := -c 'import site; print(site.getsitepackages()[0])'
+PRINT_SITE := -c 'import site; print(site.getsitepackages()[0])'
 build/programs/%/installed: $(VENV)/tools
 	$(VENV)/bin/python -m venv $(@D)
-	echo "import site; site.addsitedir('$$($(VENV)/bin/python $(SITE))')" \
-		> "$$($(@D)/bin/python $(SITE))/project.pth"
+	echo "import site; site.addsitedir('$$($(VENV)/bin/python $(PRINT_SITE))')" \
+		> "$$($(@D)/bin/python $(PRINT_SITE))/project.pth"
 	$(@D)/bin/pip install -q $(PROGRAM_$*) "torch==$$($(VENV)/bin/pip show torch | sed -n 's/^Version: //p')"
 	touch $@
 
