@@ -99,6 +99,8 @@ def lightning_losses(package, use, kind, **settings):
 
     module = module_in(import_module(package))(nan_at=settings.pop("nan_at", None))
     module.configure_optimizers = lambda: kind(module.parameters(), 0.05, eps=1e-2)
+    # Lightning's DDP broadcasts the weights on a side stream, and does not wait for that.
+    module.on_train_start = torch.cuda.synchronize
     callbacks = [gradnorm.integrations.lightning.ClipperCallback(0.1)] if use == "attach" else []
     settings["gradient_clip_val"] = None if callbacks else 0.1
     with installed() if use == "install" else torch.enable_grad() as calls:
