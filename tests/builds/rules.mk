@@ -48,7 +48,7 @@ test-builds-binaries: $(VENV)/tools $(VENV)/built
 $(TORCH_PARTS): test-builds-%: % sdist
 	GRADNORM_BUILD_CUDA=0 $(call install,$(AT)/$*/bin/python)
 	$(call in_site,GRADNORM_READER=linked $(AT)/$*/bin/python) $(PYTEST) $(CORE_TESTS) \
-		-k '$(CORE_SELECTION)' --skip-missing 'accelerate lightning'
+		-k '$(CORE_SELECTION)' --skip-missing 'accelerate lightning transformers'
 
 # 12.1 builds for the oldest GPU, and 12.9 for the newest.
 test-builds-nvcc-12.1: ARCHITECTURE := 7.5
