@@ -193,9 +193,11 @@ class Buffers:
 
     def earlier_values(self) -> dict[str, Tensor]:
         """Return by name the bytes that a skip would leave, if its forward pass came next."""
-        self._changed(self.all)
+        changed = self._changed(self.all)
+        if is_within_step := self._has_seen_forward or self._is_unpickled:
+            self._save(changed)
         return {
-            each.name: (each.earlier if self._has_seen_forward else each.memory).clone()
+            each.name: (each.earlier if is_within_step else each.memory).clone()
             for each in self.saved
         }
 

@@ -10,6 +10,7 @@ import io
 import math
 import os
 import warnings
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -258,8 +259,12 @@ class Training(RuleBasedStateMachine):
     def wrap_model(self):
         self.forward = self.model
         if self.layout == "ddp":
+            # Within a step its broadcast would write the buffers, and such a write outlasts a skip.
             self.forward = DistributedDataParallel(
-                self.model, find_unused_parameters=True, bucket_cap_mb=1e-5
+                self.model,
+                init_sync=self.earlier is None,
+                find_unused_parameters=True,
+                bucket_cap_mb=1e-5,
             )
 
     def draw(self, seed, spoiled=None):
@@ -391,7 +396,10 @@ class Training(RuleBasedStateMachine):
         for name in self.pick(at, lambda entry: entry.weight.abs().max() < 32):
             self.entries[name].weight = value.double()
             if self.own([name]) and through_model:
-                self.model.load_state_dict({name: value}, strict=False)
+                state = OrderedDict({name: value})
+                # Without a version, batch norm would load its own count, which outlasts a skip.
+                state._metadata = {"norm": {"version": 2}}
+                self.model.load_state_dict(state, strict=False)
             elif self.own([name]):
                 self.weights()[name].data.copy_(value)
 
@@ -549,6 +557,21 @@ def test_a_sound_step_after_a_dropped_batch():
     assert run.model.statistics().isnan().any()
     run.step(how="step", seed=0, share=False, spoiled=None, then="model", zero_grad=False)
     assert run.clipper.skipped_steps == 0 and run.model.statistics().isfinite().all()
+    run.teardown()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("copier", [copy.deepcopy, reloaded])
+@pytest.mark.parametrize("source", ["module", "list"])
+def test_a_copy_of_a_copy_within_a_step(source, copier):
+    run = Training("alone", ["none"], "cpu", 0)
+    run.start("sgd", "fixed", torch.float32, scaled=False, source=source, wrapper=0)
+    run.backward(seed=0, spoiled=None)
+    run.continue_with_a_copy(copier, backwards=False)
+    run.matches_the_reference()  # a copy is put together at its first use
+    run.continue_with_a_copy(copier, backwards=False)
+    run.step(how="step", seed=0, share=False, spoiled=math.nan, then="model", zero_grad=False)
+    assert run.model.statistics().tolist() == [0] * SIZE + [1] * SIZE + [0]
     run.teardown()
 
 
