@@ -5,7 +5,7 @@ fails the import.
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter, methodcaller
 from pkgutil import resolve_name
 from typing import Any, NoReturn
@@ -159,9 +159,10 @@ def cells_of_own_step(kind: type) -> tuple[Any, list[Any]]:
 
 # Unlike the public decorator, torch's own does not import Dynamo, which takes a second.
 without_dynamo = getattr(torch, "_disable_dynamo", torch.compiler.disable)
-_frames = find("torch._C._dynamo.eval_frame", "the guard of a compiled model across ranks")
+_frames = find("torch._C._dynamo.eval_frame", "following a module")
 
 
+@cache
 def never_compile_alone(function: Callable[..., Any]) -> None:
     """Dynamo may still trace it inside another function, which `without_dynamo` would split."""
     skip = _frames._FrameAction.SKIP

@@ -32,7 +32,6 @@ from ..torch_private import (
     is_accumulating_backward,
     is_coalescing,
     is_under_join,
-    never_compile_alone,
     watch_collectives,
     without_dynamo,
 )
@@ -56,7 +55,6 @@ class Debt:
         self.groups: set[Any] = set()
         self.collectives: int | None = None
         self.most_before_step = 0
-        never_compile_alone(WeakHook.__call__)  # or it would do nothing on a compiled wrapper
         self.hooks = [
             module.register_forward_pre_hook(WeakHook(self._before_forward), prepend=True),
             module.register_forward_hook(WeakHook(self._after_forward, with_output=True)),

@@ -31,6 +31,7 @@ class WeakHook:
 
     def __init__(self, method: Callable[..., None], *, with_output: bool = False) -> None:
         self._method, self._with_output = weakref.WeakMethod(method), with_output
+        torch_private.never_compile_alone(WeakHook.__call__)  # so that it runs on a compiled DDP
 
     def __call__(self, module: nn.Module, *rest: object) -> None:
         if not is_dynamo_compiling() and (method := self._method()):

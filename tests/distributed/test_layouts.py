@@ -194,8 +194,11 @@ def test_ddp_with_a_group_and_without_replicas(ranks):
 
 
 @on(2, nccl=False)
-def test_gradients_that_ddp_has_not_averaged_have_their_own_norm(ranks):
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_gradients_that_ddp_has_not_averaged_have_their_own_norm(ranks, is_compiled):
     clipper = Clipper(model := DistributedDataParallel(net()), 99)
+    if is_compiled:
+        model.compile(backend="eager")
     with model.no_sync():
         (loss_of(model) * (1 + ranks.rank)).backward()
     assert clipper.clip_().total_norm == 5 * (1 + ranks.rank)
