@@ -266,6 +266,7 @@ def watch_collectives(before: Callable[[str, Any], None]) -> Callable[[], None]:
 
         # For a subclass, pybind11 would call this again without end, unless it has that name.
         method.__code__ = method.__code__.replace(co_name=name)
+        never_compile_alone(method)
         return method
 
     def stop() -> None:

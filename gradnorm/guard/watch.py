@@ -94,7 +94,7 @@ class Watch:
         stepper.pairings.warnings.given |= {"lost updates", "max_norm"}
         stepper.state.count_from(self._first_step)
         self._tally = Tally(clipper, self._summary, is_guarding=self.may_skip)
-        if self.may_skip and has_other_ranks() and self.roots:
+        if self.may_skip and has_other_ranks() and self.roots and self._stage is None:
             module = [*stepper.model.parameters.local.holders.ddps, *self.roots][0]
             own = weights_of(stepped_parameters(self._team.members))
             self._debt = self._debts.add(module, {id(getattr(p, "flat", p)) for p in own})

@@ -48,7 +48,7 @@ class _Buffer:
     earlier: Any = None  # the bytes to go back to, or None
     is_written: bool = False  # whether forward passes are known to write it
     is_replaced: bool = False  # whether one has put another tensor in its place in this step
-    was_lazy: bool = False  # whether it has been uninitialized, until it gets earlier values
+    was_lazy: bool = False  # whether it was seen before a lazy module gave it values
     trial: int = _TRIAL_STEPS
     fingerprint: int | None = None
     attributes: Any = None  # of its module, when it was last saved

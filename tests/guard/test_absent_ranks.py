@@ -206,6 +206,17 @@ def test_stages_take_their_passes_in_different_orders(ranks, name):
 
 
 @on(2, nccl=False)
+def test_a_barrier_in_a_compiled_function(ranks):
+    model = DDP(network())
+    halved = torch.compile(lambda loss: (dist.barrier(), loss / 2)[1], backend="eager")
+    with installed() as run:
+        optimizer = optim.SGD(model.parameters())
+        for step in range(3):
+            halved(model(batch(step)).sum()).backward(), halved(torch.ones(())), optimizer.step()
+    assert "guarded 3 steps" in run.summary
+
+
+@on(2, nccl=False)
 def test_a_group_that_is_written_in_python(ranks):
     class Group(dist.ProcessGroup):
         pass
