@@ -30,7 +30,7 @@ from .adamw import Borrowed
 from .layout import has_other_ranks
 from .scout import Scout
 from .summary import Summary
-from .watch import Watch
+from .watch import Watch, ids_of
 
 _KEY = "_gradnorm_guard"
 # Inner loops make an optimizer for each batch. Beyond so many in so many seconds, they get no log.
@@ -80,10 +80,6 @@ def _gradients_of(optimizer: Optimizer) -> Sequence[Any]:
     return _C.gradients_of(stepped_parameters([optimizer]))
 
 
-def _ids_of(parameters: Sequence[Any]) -> set[int]:
-    return {id(getattr(each, "flat", each)) for each in weights_of(parameters)}
-
-
 def has_own_clipper(optimizer: Optimizer) -> bool:
     """Whether a Clipper of the user's, or of an adapter, has judged this step."""
     if not Stepper.of_users:
@@ -91,8 +87,8 @@ def has_own_clipper(optimizer: Optimizer) -> bool:
     known, has_one = member_of(optimizer).clippers, False
     for stepper in list(Stepper.of_users):
         if stepper not in known:
-            theirs = _ids_of(stepper.model.parameters.pipeline.items)
-            known[stepper] = not theirs.isdisjoint(_ids_of(stepped_parameters([optimizer]))), 0
+            theirs = ids_of(stepper.model.parameters.pipeline.items)
+            known[stepper] = not theirs.isdisjoint(ids_of(stepped_parameters([optimizer]))), 0
         (is_shared, steps), state = known[stepper], stepper.state
         has_one |= is_shared and (state.steps != steps or state.unfinished > 0)
         known[stepper] = is_shared, state.steps
@@ -189,7 +185,7 @@ class Guard:
         if count := member_of(optimizer).count:
             return count
         known = self._counts.setdefault(roots[0], {}) if roots else {}
-        count = known.setdefault(frozenset(_ids_of(stepped_parameters([optimizer]))), _Count(0))
+        count = known.setdefault(frozenset(ids_of(stepped_parameters([optimizer]))), _Count(0))
         count.steps = steps_taken_by([optimizer]) or count.steps
         return count
 
@@ -224,14 +220,14 @@ class Guard:
 
     def _mates_of(self, optimizer: Optimizer, roots: Sequence[Any]) -> list[Optimizer]:
         """Return the optimizers that seem to step on the same pass, as AdamW does beside Muon."""
-        taken, mates = _ids_of(stepped_parameters([optimizer])), []
+        taken, mates = ids_of(stepped_parameters([optimizer])), []
         inside = {id(p) for root in roots for p in root.parameters()}
         for other in list(self.scout.waiting.values()):
             if self.scout.thread_of.get(other) != threading.get_ident():
                 continue
             if not getattr(other, "param_groups", None) or member_of(other).watch:
                 continue
-            own = _ids_of(stepped_parameters([other]))
+            own = ids_of(stepped_parameters([other]))
             # Ranks must choose alike, and a rank may hold no part of a gradient.
             is_near = own <= inside if has_other_ranks() else any(presence(_gradients_of(other)))
             if is_near and own.isdisjoint(taken):

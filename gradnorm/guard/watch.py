@@ -27,6 +27,11 @@ _MOST_SKIPS = 100  # in a row
 _REFUSALS = ValueError, TypeError, RuntimeError
 
 
+def ids_of(parameters: Sequence[Any]) -> set[int]:
+    """Return the ids of the tensors that a module holds for these parameters."""
+    return {id(getattr(each, "flat", each)) for each in weights_of(parameters)}
+
+
 class _Team:
     """Several optimizers as one. It does not keep them alive, since they hold their Watch."""
 
@@ -96,8 +101,7 @@ class Watch:
         self._tally = Tally(clipper, self._summary, is_guarding=self.may_skip)
         if self.may_skip and has_other_ranks() and self.roots and self._stage is None:
             module = [*stepper.model.parameters.local.holders.ddps, *self.roots][0]
-            own = weights_of(stepped_parameters(self._team.members))
-            self._debt = self._debts.add(module, {id(getattr(p, "flat", p)) for p in own})
+            self._debt = self._debts.add(module, ids_of(stepped_parameters(self._team.members)))
         self.stepper, self._is_first = stepper, True
 
     def _step_down(self, refusal: Exception) -> None:
